@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BUILT_FROM := pyproject.toml setup.py $(wildcard src/netfit/engine/loops/*)
+BUILT_FROM := pyproject.toml setup.py $(wildcard src/netfit/inference_engine/loops/*)
 
 .PHONY: demo test lint docs
 

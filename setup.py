@@ -4,12 +4,12 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-LOOPS = Path("src/netfit/engine/loops")
+LOOPS = Path("src/netfit/inference_engine/loops")
 
 setup(
     ext_modules=[
         Extension(
-            "netfit.engine._loops",
+            "netfit.inference_engine._loops",
             sources=sorted(path.as_posix() for path in LOOPS.glob("*.c")),
             depends=sorted(path.as_posix() for path in LOOPS.glob("*.h")),
             extra_compile_args=["-O3", "-g0", "-fvisibility=hidden"],

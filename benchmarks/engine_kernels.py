@@ -9,10 +9,10 @@ import time
 
 import numpy as np
 
-from netfit.engine.kernels.compiled import load_loops
-from netfit.engine.planning.request import Algorithm, Kernels, Request
-from netfit.engine.runner import Runner
 from netfit.formats.onnx.builder import GraphBuilder, Role, random
+from netfit.inference_engine.kernels.compiled import load_loops
+from netfit.inference_engine.planning.request import Algorithm, Kernels, Request
+from netfit.inference_engine.runner import Runner
 
 # Side, channels, kernel size and groups. Each network has eight such layers, so that its ends count for little.
 LAYERS = [(256, 32, 3, 1), (56, 128, 3, 1), (19, 256, 3, 1), (7, 512, 3, 1), (28, 512, 1, 1), (56, 144, 3, 144)]

@@ -6,7 +6,7 @@ networks is among those that the heap's constants were fitted to.
 
 import statistics
 
-from netfit.trial import measure_model
+from netfit.measured_run import measure_model
 
 CASES = {
     "torchvision:densenet121": {"batch": 2},

@@ -39,4 +39,4 @@ class ToyRuntime(Runtime):
 
 
 def toy_job(runtime, budget):
-    return Job(Model("toy", "toy", None), runtime, Settings(CPU, budget=budget))
+    return Job(Model("toy", "toy", None), runtime, Settings(CPU, {}, budget=budget))

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from netfit.analysis.estimate import Estimate, estimate
     from netfit.analysis.fit import Fit, fit
     from netfit.analysis.sweep import Sweep, sweep
+    from netfit.budgeted_run import Session
     from netfit.exporting import export
     from netfit.measure import Measurement
+    from netfit.measured_run import measure_model
     from netfit.runtimes.pytorch.checkpointing import checkpoint_blocks as checkpoint_blocks
-    from netfit.session import Session
-    from netfit.trial import measure_model
 
 __version__ = "0.1.0"
 
@@ -51,14 +51,14 @@ _HOMES = {
     "Estimate": "analysis.estimate",
     "Fit": "analysis.fit",
     "Measurement": "measure",
-    "Session": "session",
+    "Session": "budgeted_run",
     "Sweep": "analysis.sweep",
     "checkpoint_blocks": "runtimes.pytorch.checkpointing",
     "compare": "analysis.compare",
     "estimate": "analysis.estimate",
     "export": "exporting",
     "fit": "analysis.fit",
-    "measure_model": "trial",
+    "measure_model": "measured_run",
     "sweep": "analysis.sweep",
 }
 

@@ -1,24 +1,33 @@
+from dataclasses import dataclass
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from netfit.bounds import Bounded
-from netfit.memory import HOST, OUTSIDE, Category, Phase, Pool, Timeline, Trace
+from netfit.memory import HOST, OUTSIDE, Allocator, Category, Phase, Pool, Timeline, Trace
 
 
-class Hoarder:
+class Hoarder(Allocator):
     """Rounds up to 100 bytes, and gives nothing back."""
 
-    def __init__(self):
-        self.reserved = self.resident = self.live = 0
+    live = 0
 
-    def allocate(self, size):
+    def allocate(self, size, stream=0):
         self.live += size
-        self.reserved = self.resident = max(self.reserved, -(-self.live // 100) * 100)
+        self.reserved = max(self.reserved, -(-self.live // 100) * 100)
         return size
 
     def release(self, handle):
         self.live -= handle
+
+
+@dataclass(frozen=True)
+class Hoarding:
+    name: str = ""
+
+    def create(self):
+        return Hoarder()
 
 
 def test_a_schedule_worked_by_hand():
@@ -55,7 +64,7 @@ def test_the_range_follows_each_modelled_buffer_while_it_lives():
 
 
 def test_under_a_caching_allocator_the_peak_is_shown_when_most_is_in_use():
-    trace = Trace(Pool(Hoarder))
+    trace = Trace(Pool(Hoarding()))
     trace.briefly(110, Category.WORKSPACE)
     trace.begin(Phase.STEADY)
     trace.briefly(190, Category.ACTIVATIONS)
@@ -67,9 +76,9 @@ def test_under_a_caching_allocator_the_peak_is_shown_when_most_is_in_use():
 
 
 def test_a_last_small_segment_does_not_hide_what_filled_the_cache():
-    trace = Trace(Pool(Hoarder))
+    trace = Trace(Pool(Hoarding()))
     trace.briefly(10_000, Category.ACTIVATIONS)
-    trace.alloc(50, Category.OPTIMIZER, pool=Pool(Hoarder))
+    trace.alloc(50, Category.OPTIMIZER, pool=Pool(Hoarding("small blocks")))
     timeline = Timeline(trace)
     parts = {name: size for name, size in timeline.peak_categories().items() if size}
     assert (timeline.peak.likely, parts) == (10_100, {"activations": 10_000, "slack": 100})
@@ -77,7 +86,7 @@ def test_a_last_small_segment_does_not_hide_what_filled_the_cache():
 
 @given(st.lists(st.tuples(st.integers(0, 500), st.sampled_from(Category), st.integers(0, 3)), max_size=40))
 def test_the_parts_add_up_at_every_moment(script):
-    trace, live = Trace(Pool(Hoarder)), []
+    trace, live = Trace(Pool(Hoarding())), []
     for size, category, action in script:
         if action == 0 and live:
             trace.free(live.pop(size % len(live)))

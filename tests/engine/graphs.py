@@ -9,7 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import netfit
-from netfit.engine.kernels.compiled import load_loops
+from netfit.inference_engine.kernels.compiled import load_loops
 
 COMPILED = pytest.param("compiled", marks=pytest.mark.skipif(not load_loops(), reason="the loops are not built"))
 KERNELS = [COMPILED, "numpy", "torch"]

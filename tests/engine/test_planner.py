@@ -7,11 +7,11 @@ import pytest
 
 from netfit import formats
 from netfit.devices import CUDA
-from netfit.engine.graph.importer import import_graph
-from netfit.engine.planning.planner import make_plan
-from netfit.engine.planning.request import Algorithm, Kernels, Request
 from netfit.formats import Lowering, Weights
 from netfit.formats.onnx.shapes import Shapes
+from netfit.inference_engine.graph.importer import import_graph
+from netfit.inference_engine.planning.planner import make_plan
+from netfit.inference_engine.planning.request import Algorithm, Kernels, Request
 from netfit.sources import load_model
 from netfit.units import MIB
 from tests.engine.graphs import Net, detector

@@ -4,7 +4,7 @@ import pytest
 
 import netfit
 from netfit.memory import Category
-from netfit.runtimes.engine.real import RealRun
+from netfit.runtimes.netfit_engine.real import RealRun
 from netfit.units import MIB
 from tests.engine.graphs import Net, detector
 

@@ -7,8 +7,8 @@ import pytest
 import threadpoolctl
 
 import netfit
-from netfit.engine import machine, precision, runner
-from netfit.engine.kernels.arrays import NumpyArrays
+from netfit.inference_engine import machine, precision, runner
+from netfit.inference_engine.kernels.arrays import NumpyArrays
 from netfit.units import GIB, MIB
 from tests.engine.graphs import KERNELS, Net, assert_close, check, detector, least_budget, noise, reference
 
@@ -221,7 +221,7 @@ def test_bad_settings(model, settings, message):
 
 
 def test_with_no_budget_it_keeps_to_what_is_free(model, monkeypatch):
-    monkeypatch.setattr("netfit.session.available_memory", lambda: 40 * MIB)
+    monkeypatch.setattr("netfit.budgeted_run.available_memory", lambda: 40 * MIB)
     assert netfit.Session(model, input=(1024, 1024), threads=2).plan.peak_bytes <= 40 * MIB
     with pytest.raises(netfit.BudgetError, match="too little memory is free"):
         netfit.Session(model, input=(16384, 16384))
@@ -272,7 +272,7 @@ def test_wide_layers_stay_inside_their_workspace(tmp_path, monkeypatch, kernels,
 
 
 def test_without_the_compiled_loops_numpy_runs(model, monkeypatch):
-    monkeypatch.setattr("netfit.runtimes.engine.options.load_loops", lambda: None)
+    monkeypatch.setattr("netfit.runtimes.netfit_engine.options.load_loops", lambda: None)
     assert check(model, noise(1, 3, 32, 32)).to_dict()["kernels"] == "numpy"
     with pytest.raises(netfit.SettingError, match="were not built"):
         netfit.Session(model, options={"kernels": "compiled"})

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 import netfit
-from netfit.trial import measure_model
+from netfit.measured_run import measure_model
 from netfit.units import MIB
 
 FACTORY = """

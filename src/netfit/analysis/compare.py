@@ -83,17 +83,17 @@ def compare(models: Iterable[object], **settings: Any) -> Comparison:
     return Comparison([Estimate(job) for job in jobs])
 
 
-def _runtimes(named: object) -> Sequence[Runtime[Any] | None]:
+def _runtimes(named: object) -> Sequence[Runtime[Any, Any] | None]:
     """None stands for each model's own."""
     names = split_names(named)
     return [find_runtime(name) for name in names] if names else [None]
 
 
-def _options_for(runtime: Runtime[Any], given: Any, pairs: Sequence[tuple[Model[Any], Runtime[Any]]]) -> Any:
+def _options_for(runtime: Runtime[Any, Any], given: Any, pairs: Sequence[tuple[Model[Any], Runtime[Any, Any]]]) -> Any:
     """All but the options that only other runtimes have; one that none has stays, to be refused."""
     if not isinstance(given, Mapping):
         return given
-    foreign = {option.name for _, other in pairs for option in other.options} - {each.name for each in runtime.options}
+    foreign = {name for _, other in pairs for name in other.option_names()} - set(runtime.option_names())
     return {name: value for name, value in given.items() if name not in foreign}
 
 

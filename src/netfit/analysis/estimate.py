@@ -76,7 +76,7 @@ class Estimate(Displayable):
     def host(self) -> Timeline | None:
         """The host's memory beside a GPU, where the runtime model has any."""
         trace = self.replay.trace
-        return Timeline(trace, host=True) if any(buffer.pool.host for buffer in trace.events) else None
+        return Timeline(trace, host=True) if any(buffer.pool.host for buffer in trace.buffers) else None
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -147,7 +147,7 @@ class Estimate(Displayable):
             "input": plain(settings.input),
             "precision": settings.precision,
             "optimizer": settings.optimizer,
-            "options": plain({**settings.options, **context}),
+            "options": plain({**settings.options_dict(), **context}),
         }
 
 

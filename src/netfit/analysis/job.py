@@ -39,8 +39,8 @@ class JobSettings(TypedDict, total=False):
 @dataclass(frozen=True)
 class Job:
     model: Model[Any]
-    runtime: Runtime[Any]
-    settings: Settings
+    runtime: Runtime[Any, Any]
+    settings: Settings[Any]
     """With every default filled in."""
 
     def changed(self, changes: Changes) -> Job:
@@ -71,6 +71,7 @@ def prepare(source: object, **given: Unpack[JobSettings]) -> Job:
     batch, shape, precision = given.get("batch"), given.get("input"), given.get("precision")
     settings = Settings(
         device=device,
+        options=runtime.parse_options(options),
         mode=mode,
         batch=None if batch is None else parse_count(batch, "batch"),
         input=None if shape is None else parse_input(shape),
@@ -78,12 +79,12 @@ def prepare(source: object, **given: Unpack[JobSettings]) -> Job:
         optimizer=_optimizer(runtime, mode, given.get("optimizer")),
         budget=_budget(device, given.get("budget")),
     )
-    return Job(model, runtime, runtime.resolve(model, runtime.with_options(settings, options)))
+    return Job(model, runtime, runtime.resolve(model, settings))
 
 
 def load_for(
-    source: object, runtime: Runtime[Any] | None, mode: str | None, beside: Sequence[str] = ()
-) -> tuple[Model[Any], Runtime[Any]]:
+    source: object, runtime: Runtime[Any, Any] | None, mode: str | None, beside: Sequence[str] = ()
+) -> tuple[Model[Any], Runtime[Any, Any]]:
     """The model and its runtime. Of a zoo name's variants: the runtime's own, or else one of the formats `beside`."""
     usable = runtime.formats if runtime else ()
     prefer = [name for name in (*usable[:1], *beside, *usable) if name in usable]
@@ -108,7 +109,7 @@ def _mode(asked: str | None, default: Mode) -> Mode:
 
 
 def _device(
-    runtime: Runtime[Any], name: str | os.PathLike[str] | Device | None, in_use: Size | None, context: Size | None
+    runtime: Runtime[Any, Any], name: str | os.PathLike[str] | Device | None, in_use: Size | None, context: Size | None
 ) -> Device:
     device = name if isinstance(name, Device) else find_device(runtime.devices[0] if name is None else name)
     is_card = device.is_gpu and device.memory is not None
@@ -136,7 +137,7 @@ def _budget(device: Device, budget: Size | None) -> int | None:
     return total - device.in_use
 
 
-def _optimizer(runtime: Runtime[Any], mode: str, optimizer: str | None) -> str | None:
+def _optimizer(runtime: Runtime[Any, Any], mode: str, optimizer: str | None) -> str | None:
     if optimizer is None:
         return None
     if mode != "train":

@@ -93,7 +93,7 @@ def _measure(
     if seconds is not None and not pid:
         raise SettingError("--seconds is for --pid; leave it out")
     if model:
-        from netfit.trial import measure_model
+        from netfit.measured_run import measure_model
 
         return measure_model(model, **settings)
     if saved:

@@ -46,8 +46,8 @@ def command(model: str, files: tuple[str, ...], output: Path | None, as_json: bo
     from rich.console import Console
     from rich.progress import Progress
 
-    from netfit.session.files import write_outputs
-    from netfit.session.process import open_within
+    from netfit.budgeted_run.files import write_outputs
+    from netfit.budgeted_run.process import open_within
 
     if output:
         check_writable(output, force=force)

@@ -2,7 +2,7 @@
 
 from netfit.memory.allocator import Allocator
 from netfit.memory.timeline import Levels, PhaseUse, Timeline
-from netfit.memory.trace import HOST, HOST_OUTSIDE, MAIN, OUTSIDE, Buffer, Category, Phase, Pool, Trace
+from netfit.memory.trace import HOST, HOST_OUTSIDE, MAIN, OUTSIDE, Buffer, Category, Phase, Pool, Role, Trace
 
 __all__ = [
     "HOST",
@@ -16,6 +16,7 @@ __all__ = [
     "Phase",
     "PhaseUse",
     "Pool",
+    "Role",
     "Timeline",
     "Trace",
 ]

@@ -147,7 +147,7 @@ def peak_within(events: Sequence[Buffer], capacity: int | None) -> int | None:
 
 def cached_events(trace: Trace) -> list[Buffer]:
     """The events that reach the cache."""
-    return [buffer for buffer in trace.events if buffer.pool is CUDA_CACHE and buffer.size]
+    return [buffer for _, buffer, _ in trace.changes() if buffer.pool is CUDA_CACHE and buffer.size]
 
 
 def least_capacity(events: Sequence[Buffer], roomy: int) -> int:

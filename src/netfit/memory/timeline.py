@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from netfit.bounds import Bounded
 from netfit.memory.allocator import Allocator
-from netfit.memory.trace import Buffer, Category, Phase, Pool, Trace
+from netfit.memory.trace import Alloc, Buffer, Category, EmptyCache, Event, Free, Phase, Pool, Trace
 
 _NEAR_PEAK = 0.02
 
 
 class Levels(NamedTuple):
+    """Three ways to count the same moment."""
+
     requested: int
     """Live bytes asked of the allocator."""
     reserved: int
@@ -26,6 +28,8 @@ class Levels(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class PhaseUse:
+    """The memory of one phase."""
+
     peak: Levels
     """Each level's own highest."""
     held: Levels
@@ -52,25 +56,23 @@ class Timeline:
 
     def _replay(self) -> tuple[int, int]:
         """Fill the three series, and return the ends of the peak's range."""
-        allocators: dict[Pool, Allocator] = {}
-        handles: dict[Buffer, Any] = {}
+        allocators = _Allocators()
         requested = reserved = process = under = over = low = high = 0
-        for index, buffer in enumerate(self.trace.events):
-            pool = buffer.pool
+        for event in self.trace.events:
+            pool = event.pool if isinstance(event, EmptyCache) else event.buffer.pool
             if pool.host == self.host:
-                sign = 1 if buffer.start == index else -1
-                asked = held = resident = sign * buffer.size
-                if pool.allocator and asked:
-                    if pool not in allocators:
-                        allocators[pool] = pool.allocator()
-                    held, resident = _through(allocators[pool], handles, buffer, sign)
+                asked = 0
+                if not isinstance(event, EmptyCache):
+                    buffer, sign = event.buffer, 1 if isinstance(event, Alloc) else -1
+                    asked = sign * buffer.size
+                    if buffer.low != buffer.high:
+                        under += sign * (buffer.size - buffer.low)
+                        over += sign * (buffer.high - buffer.size)
+                held, resident = allocators.apply(pool, event) if pool.allocator else (asked, asked)
                 if pool.requested:
                     requested += asked
                     reserved += held
                 process += resident
-                if buffer.low != buffer.high:
-                    under += sign * (buffer.size - buffer.low)
-                    over += sign * (buffer.high - buffer.size)
                 if process - under > low:
                     low = process - under
                 if process + over > high:
@@ -104,10 +106,10 @@ class Timeline:
     @cached_property
     def buffers(self) -> list[Buffer]:
         """Every allocation, in order."""
-        events = enumerate(self.trace.events)
-        return [buffer for index, buffer in events if buffer.start == index and buffer.pool.host == self.host]
+        return [buffer for buffer in self.trace.buffers if buffer.pool.host == self.host]
 
     def live_at(self, moment: int) -> list[Buffer]:
+        """The buffers that are allocated and not yet freed at a moment."""
         return [buffer for buffer in self.buffers if buffer.start < moment <= buffer.end]
 
     def categories_at(self, moment: int) -> dict[Category, int]:
@@ -129,9 +131,9 @@ class Timeline:
     def categories_over(self, moments: Collection[int]) -> dict[int, dict[Category, int]]:
         """`categories_at` for many moments, in one pass."""
         live, found = dict.fromkeys(Category, 0), {}
-        for moment, buffer in enumerate([None, *self.trace.events]):
-            if buffer and buffer.pool.host == self.host:
-                live[buffer.category] += buffer.size if buffer.start == moment - 1 else -buffer.size
+        for moment, event in enumerate([None, *self.trace.events]):
+            if isinstance(event, Alloc | Free) and event.buffer.pool.host == self.host:
+                live[event.buffer.category] += event.buffer.size if isinstance(event, Alloc) else -event.buffer.size
             if moment in moments:
                 found[moment] = live | {
                     Category.SLACK: live[Category.SLACK] + self.process[moment] - sum(live.values())
@@ -139,10 +141,8 @@ class Timeline:
         return found
 
     def changes(self) -> Iterator[tuple[int, Buffer, int]]:
-        """For each event: the moment after it, its buffer, and the bytes it adds (negative for a free)."""
-        for index, buffer in enumerate(self.trace.events):
-            if buffer.pool.host == self.host:
-                yield index + 1, buffer, buffer.size if buffer.start == index else -buffer.size
+        """The trace's changes on this side of the bus."""
+        return (change for change in self.trace.changes() if change[1].pool.host == self.host)
 
     @cached_property
     def layer_bytes(self) -> dict[int, dict[Category, int]]:
@@ -175,11 +175,27 @@ class Timeline:
         return most
 
 
-def _through(allocator: Allocator, handles: dict[Buffer, Any], buffer: Buffer, sign: int) -> tuple[int, int]:
-    """Apply one event to an allocator; return the change in its reserved and resident bytes."""
-    reserved, resident = allocator.reserved, allocator.resident
-    if sign > 0:
-        handles[buffer] = allocator.allocate(buffer.size)
-    else:
-        allocator.release(handles.pop(buffer))
-    return allocator.reserved - reserved, allocator.resident - resident
+class _Allocators:
+    """The allocator of each pool, during one replay."""
+
+    def __init__(self) -> None:
+        self._by_pool: dict[Pool, Allocator] = {}
+        self._by_id: dict[int, Allocator] = {}
+        """Spares each event the hashing of its pool's configuration."""
+        self._handles: dict[Buffer, Any] = {}
+
+    def apply(self, pool: Pool, event: Event) -> tuple[int, int]:
+        """Return the change in the allocator's reserved and resident bytes."""
+        assert pool.allocator
+        if id(pool) not in self._by_id:
+            create = pool.allocator if callable(pool.allocator) else pool.allocator.create  # TRANSITION
+            self._by_id[id(pool)] = self._by_pool.setdefault(pool, create())
+        allocator = self._by_id[id(pool)]
+        reserved, resident = allocator.reserved, allocator.resident
+        if isinstance(event, EmptyCache):
+            allocator.empty_cache()
+        elif isinstance(event, Alloc) and event.buffer.size:
+            self._handles[event.buffer] = allocator.allocate(event.buffer.size, event.buffer.stream)
+        elif event.buffer.size:
+            allocator.release(self._handles.pop(event.buffer))
+        return allocator.reserved - reserved, allocator.resident - resident

@@ -1,16 +1,19 @@
-"""What a runtime allocates and frees, in order."""
+"""What a runtime allocates and frees, in order. A trace is plain data, which one process can send to another."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple, TypeAlias
 
 from netfit.bounds import Bounded
-from netfit.memory.allocator import Allocator
+from netfit.memory.allocator import AllocatorConfig
 
 
 class Category(StrEnum):
+    """What a buffer is for, in the words that every runtime and report shares."""
+
     WEIGHTS = "weights"
     ACTIVATIONS = "activations"
     GRADIENTS = "gradients"
@@ -22,18 +25,24 @@ class Category(StrEnum):
     """The context, libraries, handles and the runtime's own records."""
 
 
+class Role(StrEnum):
+    """Base of each runtime's own kinds of buffer. Rules test the member; its value is only the label that is shown."""
+
+
 class Phase(StrEnum):
+    """The parts of a program's life, in order."""
+
     LOAD = "load"
     FIRST_RUN = "first_run"
     STEADY = "steady"
     """Every run after the first."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True)
 class Pool:
-    """Where buffers come from. Each timeline makes its own allocator for each pool."""
+    """Where buffers come from. Equal pools are one pool, and each timeline makes its own allocator for it."""
 
-    allocator: Callable[[], Allocator] | None = None
+    allocator: AllocatorConfig | None = None
     """None for the plain allocator."""
     host: bool = False
     """The host's memory beside a GPU, reported apart. On a CPU the host is the device, so this stays False."""
@@ -65,6 +74,31 @@ class Buffer:
     pool: Pool
     start: int
     end: int = LIVE
+    role: Role | None = None
+    """What rules and findings know it by; None if none of them asks."""
+    stream: int = 0
+    """The CUDA stream that it was allocated on."""
+
+
+class Alloc(NamedTuple):
+    """The event at a buffer's `start`."""
+
+    buffer: Buffer
+
+
+class Free(NamedTuple):
+    """The event at a buffer's `end`."""
+
+    buffer: Buffer
+
+
+class EmptyCache(NamedTuple):
+    """The program asks a pool's allocator to give back what it holds and does not use."""
+
+    pool: Pool
+
+
+Event: TypeAlias = Alloc | Free | EmptyCache
 
 
 class Trace:
@@ -72,8 +106,9 @@ class Trace:
 
     def __init__(self, pool: Pool = MAIN) -> None:
         self.pool = pool
-        self.events: list[Buffer] = []
-        """Each buffer stands here at its `start`, and again at its `end` if freed."""
+        self.events: list[Event] = []
+        self.buffers: list[Buffer] = []
+        """Every allocation, in order."""
         self.phase_starts: dict[Phase, int] = {Phase.LOAD: 0}
         self.baseline: list[Buffer] = []
         self.live_bytes = 0
@@ -84,26 +119,28 @@ class Trace:
         size: int | Bounded,
         category: Category,
         layer: int | None = None,
-        label: str = "",
+        what: Role | str = "",
         pool: Pool | None = None,
+        stream: int = 0,
     ) -> Buffer:
-        pool = pool or self.pool
-        if isinstance(size, Bounded):
-            buffer = Buffer(size.likely, size.low, size.high, category, layer, label, pool, len(self.events))
-        else:
-            buffer = Buffer(size, size, size, category, layer, label, pool, len(self.events))
+        """Record an allocation. `what` is a role, which gives the label too, or a label alone."""
+        pool, role = pool or self.pool, what if isinstance(what, Role) else None
+        sizes = (size.likely, size.low, size.high) if isinstance(size, Bounded) else (size, size, size)
+        buffer = Buffer(*sizes, category, layer, str(what), pool, len(self.events), LIVE, role, stream)
         if not 0 <= buffer.low <= buffer.size <= buffer.high:
             raise ValueError(f"impossible size: {buffer}")
-        self.events.append(buffer)
+        self.events.append(Alloc(buffer))
+        self.buffers.append(buffer)
         if not pool.host:
             self.live_bytes += buffer.size
         return buffer
 
     def free(self, buffer: Buffer) -> None:
+        """Record the end of a buffer."""
         if buffer.end != LIVE:
             raise ValueError(f"freed twice: {buffer}")
         buffer.end = len(self.events)
-        self.events.append(buffer)
+        self.events.append(Free(buffer))
         if not buffer.pool.host:
             self.live_bytes -= buffer.size
 
@@ -112,11 +149,21 @@ class Trace:
         size: int | Bounded,
         category: Category,
         layer: int | None = None,
-        label: str = "",
+        what: Role | str = "",
         pool: Pool | None = None,
     ) -> None:
         """Allocate and free at once."""
-        self.free(self.alloc(size, category, layer, label, pool))
+        self.free(self.alloc(size, category, layer, what, pool))
+
+    def empty_cache(self) -> None:
+        """Record that the program empties the cache of the trace's own pool."""
+        self.events.append(EmptyCache(self.pool))
+
+    def changes(self) -> Iterator[tuple[int, Buffer, int]]:
+        """For each allocation and free: the moment after it, its buffer, and the bytes it adds (negative if freed)."""
+        for moment, event in enumerate(self.events, 1):
+            if not isinstance(event, EmptyCache):
+                yield moment, event.buffer, event.buffer.size if isinstance(event, Alloc) else -event.buffer.size
 
     def add_baseline(self, size: int | Bounded, label: str, pool: Pool = OUTSIDE) -> None:
         """Memory held before any model: imported libraries, the CUDA context. Call it first."""

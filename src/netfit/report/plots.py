@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from netfit.analysis.estimate import Estimate
 from netfit.analysis.sweep import Sweep
 from netfit.memory import Category, Phase, Timeline
+from netfit.memory.trace import EmptyCache
 from netfit.report import wording
 from netfit.report.chart import Band, Chart, Series
 from netfit.units import format_size, format_value
@@ -55,9 +56,9 @@ def _highest_moments(timeline: Timeline, events: range, most: int) -> Iterator[i
 
 def _note(estimate: Estimate, moment: int, phase: Phase) -> str:
     trace, note = estimate.timeline.trace, f"{wording.PHASES[phase]}: {format_size(estimate.timeline.process[moment])}"
-    if moment - 1 not in trace.phase_span(phase):
+    if moment - 1 not in trace.phase_span(phase) or isinstance(event := trace.events[moment - 1], EmptyCache):
         return note
-    buffer = trace.events[moment - 1]
+    buffer = event.buffer
     owner = "" if buffer.layer is None else estimate.replay.layers[buffer.layer].name
     return " · ".join(part for part in (note, owner, buffer.label) if part)
 

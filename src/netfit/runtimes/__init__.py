@@ -6,9 +6,9 @@ import importlib
 from typing import Any
 
 from netfit.errors import SettingError, suggestion
-from netfit.runtimes.base import Runtime
+from netfit.runtimes.base import RealRun, Runtime
 from netfit.runtimes.knobs import Changes, Harm, Knob, Scale, Step
-from netfit.runtimes.options import Option
+from netfit.runtimes.options import Option, Options, option
 from netfit.runtimes.replay import Finding, Layer, Replay
 from netfit.runtimes.settings import Settings
 
@@ -20,6 +20,8 @@ __all__ = [
     "Knob",
     "Layer",
     "Option",
+    "Options",
+    "RealRun",
     "Replay",
     "Runtime",
     "Scale",
@@ -27,6 +29,7 @@ __all__ = [
     "Step",
     "find_runtime",
     "native_runtime",
+    "option",
 ]
 
 _PACKAGES = {
@@ -36,16 +39,16 @@ _PACKAGES = {
     "leela-zero": "leela",
     "onnxruntime": "ort",
     "pytorch": "pytorch",
-    "netfit": "engine",
+    "netfit": "netfit_engine",
 }
 NAMES = tuple(_PACKAGES)
 
 
-def find_runtime(name: str) -> Runtime[Any]:
+def find_runtime(name: str) -> Runtime[Any, Any]:
     package = _PACKAGES.get(str(name).strip().lower())
     if package is None:
         raise SettingError(f"runtime: {name!r} is not known. {suggestion(str(name), NAMES)}")
-    runtime: Runtime[Any] = importlib.import_module(f"{__name__}.{package}").RUNTIME
+    runtime: Runtime[Any, Any] = importlib.import_module(f"{__name__}.{package}").RUNTIME
     return runtime
 
 

@@ -4,21 +4,38 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from netfit.errors import SettingError, suggestion
 from netfit.formats import Mode, Model
 from netfit.runtimes.knobs import Knob, Scale
-from netfit.runtimes.options import Option
+from netfit.runtimes.options import Options
 from netfit.runtimes.replay import Replay
 from netfit.runtimes.settings import Settings
 
 Network = TypeVar("Network")
+RuntimeOptions = TypeVar("RuntimeOptions", bound=Options)
 
 
-class Runtime(ABC, Generic[Network]):
+class RealRun(ABC):
+    """A job really run, for `netfit measure`. Making one imports the libraries that an estimate's baseline counts."""
+
+    warm_up_runs = 1
+    """How many steps it takes to go through every input once."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Load the model."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Run it once: a forward pass, or a whole training step."""
+
+
+class Runtime(ABC, Generic[Network, RuntimeOptions]):
+    """A model of what one real program allocates, and of the settings that change it."""
+
     name: ClassVar[str]
     formats: ClassVar[Sequence[str]]
     """The formats it can run, its own first."""
@@ -27,44 +44,58 @@ class Runtime(ABC, Generic[Network]):
     modes: ClassVar[Sequence[Mode]] = ("infer", "train")
     precisions: ClassVar[Sequence[str]] = ("fp32",)
     optimizers: ClassVar[Sequence[str]] = ()
-    options: ClassVar[Sequence[Option]] = ()
+    options: type[RuntimeOptions]
+    runs_for_real: ClassVar[bool] = False
+    """Whether netfit can start the real program itself, through `real_run`."""
     search_replays: ClassVar[int] = 2000
     """How many replays one search may make; fewer where a replay is slow."""
 
     @abstractmethod
-    def resolve(self, model: Model[Network], settings: Settings) -> Settings:
+    def resolve(self, model: Model[Network], settings: Settings[RuntimeOptions]) -> Settings[RuntimeOptions]:
         """Fill in every default and refuse what cannot be. Resolving its own result changes nothing."""
 
     @abstractmethod
-    def replay(self, model: Model[Network], settings: Settings) -> Replay:
+    def replay(self, model: Model[Network], settings: Settings[RuntimeOptions]) -> Replay:
         """Replay what the real program allocates under resolved settings."""
 
     @abstractmethod
-    def knobs(self, model: Model[Network], settings: Settings) -> Sequence[Knob]:
+    def knobs(self, model: Model[Network], settings: Settings[RuntimeOptions]) -> Sequence[Knob]:
         """What `fit` may turn from resolved settings, the preferred knob first within a class of harm."""
 
     @abstractmethod
-    def scales(self, model: Model[Network], settings: Settings) -> Sequence[Scale]:
+    def scales(self, model: Model[Network], settings: Settings[RuntimeOptions]) -> Sequence[Scale]:
         """What `--vary` can give the most of, and `--sweep` can step through."""
 
     @abstractmethod
-    def instructions(self, model: Model[Network], before: Settings, after: Settings) -> Sequence[str]:
+    def instructions(
+        self, model: Model[Network], before: Settings[RuntimeOptions], after: Settings[RuntimeOptions]
+    ) -> Sequence[str]:
         """The lines of configuration, flags or code that take the real runtime from `before` to `after`."""
 
-    def rewrite(self, model: Model[Network], settings: Settings, target: Path) -> Mapping[Path, bytes]:
+    def rewrite(self, model: Model[Network], settings: Settings[RuntimeOptions], target: Path) -> Mapping[Path, bytes]:
         """The model's files with `settings` written in and nothing else touched, the main one at `target`.
 
         Nothing, for a runtime that keeps its settings in no file.
         """
         return {}
 
-    def with_options(self, settings: Settings, given: Mapping[str, Any]) -> Settings:
-        """`settings` with the user's options checked and the declared defaults beside them."""
-        declared = {option.name: option for option in self.options}
+    def real_run(self, model: Model[Network], settings: Settings[RuntimeOptions]) -> RealRun:
+        """Get ready to really run a job under resolved settings. Only a runtime with `runs_for_real` is asked."""
+        raise NotImplementedError
+
+    def option_names(self) -> list[str]:  # TRANSITION
+        declared: Any = self.options
+        return [each.name for each in declared] if isinstance(declared, tuple | list) else list(declared.help())
+
+    def parse_options(self, given: Mapping[str, Any]) -> Any:  # TRANSITION
+        options: Any = self.options
+        if not isinstance(options, tuple | list):
+            return options.parse(given, self.name)
+        declared = {option.name: option for option in options}
         values = {name: option.default for name, option in declared.items() if option.default is not None}
         for name, value in given.items():
             if name not in declared:
                 raise SettingError(f"{self.name} has no option {name!r}. {suggestion(str(name), declared)}")
             if value is not None:
                 values[name] = declared[name].parse(value, name)
-        return replace(settings, options=values)
+        return values

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, field, fields, replace
+from functools import cache
+from typing import Any, Self, TypeAlias
 
 from netfit.errors import SettingError, suggestion
 from netfit.shapes import parse_count
@@ -13,6 +14,49 @@ from netfit.units import parse_size
 
 Parser: TypeAlias = Callable[[Any, str], Any]
 """Takes a value and the option's name; returns the checked value or raises `SettingError`."""
+
+
+def option(parse: Parser, help: str, default: Any = None, *, name: str | None = None) -> Any:
+    """Declare a field of an `Options` class. A default of None means unset, or that `Runtime.resolve` works it out.
+
+    `name` is what users call it, where that is not the field's own name.
+    """
+    return field(default=default, metadata={"parse": parse, "help": help, "name": name})
+
+
+@dataclass(frozen=True)
+class Options:
+    """Base of each runtime's options: a frozen dataclass whose fields are declared with `option`."""
+
+    @classmethod
+    def help(cls) -> dict[str, str]:
+        """Each option's name, and a sentence on what it does."""
+        return {name: each.metadata["help"] for name, each in _declared(cls).items()}
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], runtime: str) -> Self:
+        """Check a user's values, as Python or `--set` gives them."""
+        declared, values = _declared(cls), {}
+        for name, value in given.items():
+            if name not in declared:
+                raise SettingError(f"{runtime} has no option {name!r}. {suggestion(str(name), declared)}")
+            if value is not None:
+                values[name] = declared[name].metadata["parse"](value, name)
+        return cls().changed(values)
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with some options replaced, each by the name that users know."""
+        return replace(self, **{_declared(type(self))[name].name: value for name, value in changes.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options that are set, as `parse` takes them back."""
+        values = ((name, getattr(self, each.name)) for name, each in _declared(type(self)).items())
+        return {name: value for name, value in values if value is not None}
+
+
+@cache
+def _declared(options: type[Options]) -> dict[str, Field[Any]]:
+    return {each.metadata["name"] or each.name: each for each in fields(options)}
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def _stages(value: Any, name: str) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-class Caffe(Runtime[Network]):
+class Caffe(Runtime[Network, Any]):
     name = "caffe"
     formats = ("caffe",)
     devices = ("cuda", "cpu")

@@ -40,7 +40,7 @@ class Memory:
 
     def allow_for_rounding(self) -> None:
         """The driver may round large buffers up to whole pages. A Titan X showed no sign of it, so it is not likely."""
-        tails = page_tails(each.size for each in self.trace.events if each.pool is MAIN and each.end == LIVE)
+        tails = page_tails(each.size for each in self.trace.buffers if each.pool is MAIN and each.end == LIVE)
         self.trace.alloc(Bounded(0, 0, tails), Category.SLACK, None, "driver rounding", OUTSIDE)
 
     def add_handles(self, count: int, layer: int | None) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from netfit.bounds import Bounded
 from netfit.errors import SettingError
@@ -27,7 +28,7 @@ _GPU_TOLERANCE = (0.1, 0.15)
 """A judgement, since nothing was measured on a GPU."""
 
 
-class Cntk(Runtime[Network]):
+class Cntk(Runtime[Network, Any]):
     name = "cntk"
     formats = ("cntk",)
     devices = ("cpu", "cuda")

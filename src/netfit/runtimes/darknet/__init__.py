@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from netfit.formats import Model
 from netfit.formats.darknet import Network
@@ -18,7 +19,7 @@ from netfit.runtimes.replay import Replay
 from netfit.runtimes.settings import Settings
 
 
-class Darknet(Runtime[Network]):
+class Darknet(Runtime[Network, Any]):
     name = "darknet"
     formats = ("darknet",)
     devices = ("cuda", "cpu")

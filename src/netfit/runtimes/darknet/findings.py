@@ -180,9 +180,7 @@ def _side_issues(process: Process, held: _Held) -> Iterator[Finding]:
     message = f"-map loads a second copy of the network first, and keeps {format_size(process.validation_bytes)} of it."
     yield Finding("map-copy", message, process.validation_bytes, "Leave out -map, and run `detector map` afterwards.")
     if network.level >= 2:
-        pinned = sum(
-            buffer.size for buffer in set(process.trace.events) if buffer.pool is HOST and buffer.layer is None
-        )
+        pinned = sum(buffer.size for buffer in process.trace.buffers if buffer.pool is HOST and buffer.layer is None)
         message = (
             f"optimized_memory={network.level} pins {format_size(pinned)} of host memory, which cannot be swapped."
         )

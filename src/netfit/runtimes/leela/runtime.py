@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from netfit.errors import SettingError
 from netfit.formats import Model
@@ -27,7 +28,7 @@ _HEAP_TOLERANCE = (0.01, 0.02)
 """What the C library's heap adds to the host's buffers (`python -m benchmarks.leela_host`)."""
 
 
-class LeelaZero(Runtime[Network]):
+class LeelaZero(Runtime[Network, Any]):
     name = "leela-zero"
     formats = (FORMAT,)
     devices = ("opencl", "cpu")

@@ -34,7 +34,7 @@ class _Playback:
         self._levels = iter(levels)
         self.reserved = self.resident = 0
 
-    def allocate(self, size: int) -> None:
+    def allocate(self, size: int, stream: int = 0) -> None:
         self.reserved, self.resident = next(self._levels)
 
     def release(self, handle: None) -> None:

@@ -23,7 +23,7 @@ _LUCKY_TOLERANCE = 0.04
 _MOST_NAMED = 5
 
 
-class OnnxRuntime(Runtime[Any]):
+class OnnxRuntime(Runtime[Any, Any]):
     name = "onnxruntime"
     formats = ("onnx", "darknet", "caffe", "cntk", "leela-zero")
     devices = ("cpu", "cuda")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from netfit.formats import Model
 from netfit.formats.pytorch import Network
@@ -27,7 +28,7 @@ _CPU_TOLERANCE = (0.15, 0.25)
 """One program's resident size varies by this much from run to run."""
 
 
-class PyTorch(Runtime[Network]):
+class PyTorch(Runtime[Network, Any]):
     name = "pytorch"
     formats = ("pytorch",)
     devices = ("cuda", "cpu")

@@ -56,8 +56,8 @@ def _by_submodule(recording: Recording, batch: int) -> tuple[Counter[str], Count
     moment = recording.first_backward or 0
     own_kept: Counter[int] = Counter()
     own_work = Counter({index: (layer.flops or 0) * batch for index, layer in enumerate(recording.layers)})
-    for buffer in set(recording.trace.events[:moment]):
-        if buffer.category is Category.ACTIVATIONS and buffer.layer is not None:
+    for buffer in recording.trace.buffers:
+        if buffer.start < moment and buffer.category is Category.ACTIVATIONS and buffer.layer is not None:
             own_kept[buffer.layer] += buffer.size * (buffer.end >= moment)
             own_work[buffer.layer] += buffer.size * _FLOPS_PER_BYTE
     kept: Counter[str] = Counter()

@@ -57,9 +57,9 @@ def _if_it_matters(knob: Knob, network: Network, settings: Settings) -> Knob:
 def _in_the_update(recording: Recording) -> int:
     """The process while the optimizer's temporary tensors are at their most, its context and cache aside."""
     live = most = 0
-    for moment, buffer in enumerate(recording.trace.events):
+    for _, buffer, change in recording.trace.changes():
         if not buffer.pool.host:
-            live += buffer.size if buffer.start == moment else -buffer.size
+            live += change
         if buffer.category is Category.OPTIMIZER:
             most = max(most, live)
     return most

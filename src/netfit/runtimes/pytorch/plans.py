@@ -71,11 +71,11 @@ def _peaks_without_a_plan(blocks: Sequence[Block], recording: Recording) -> list
         if name := next(filter(names.__contains__, around), None):
             owners[position] = names[name]
     peaks, live, reached = [0] * (len(blocks) + 1), 0, len(blocks)
-    for moment, buffer in enumerate(recording.trace.events):
+    for moment, buffer, change in recording.trace.changes():
         if buffer.category not in (Category.ACTIVATIONS, Category.GRADIENTS) or buffer.label == PARAMETER_GRADIENTS:
             continue
-        live += buffer.size if buffer.start == moment else -buffer.size
-        if moment >= (recording.first_backward or 0) and buffer.start == moment:
+        live += change
+        if moment > (recording.first_backward or 0) and change > 0:
             block = owners.get(buffer.layer, reached)
             if buffer.category is Category.ACTIVATIONS and (block > reached or reached == 0):
                 break  # The next forward pass.

@@ -19,6 +19,7 @@ from netfit.devices import Device
 from netfit.devices.context import Stack, context_cost
 from netfit.memory import HOST, HOST_OUTSIDE, MAIN, OUTSIDE, Category, Pool, Trace
 from netfit.memory.cuda_cache import CUDA_CACHE
+from netfit.memory.trace import Alloc
 from netfit.units import MIB
 
 # The interpreter and torch. The likely figure includes torch._dynamo, which optimizers and model libraries import.
@@ -61,7 +62,7 @@ class _AverageHeap:
     def resident(self) -> int:
         return self.reserved
 
-    def allocate(self, size: int) -> int:
+    def allocate(self, size: int, stream: int = 0) -> int:
         if size >= _MAPPED_FROM:
             self._mapped += size
         else:
@@ -92,8 +93,9 @@ def new_trace(device: Device) -> Trace:
 def with_context(trace: Trace, card: Device) -> Trace:
     """A GPU's trace with one card's context in it. The other buffers are shared."""
     cost, own = context_cost(card, Stack.PYTORCH), copy.copy(trace)
-    context = replace(trace.events[0], size=cost.likely, low=cost.low, high=cost.high)
-    own.events, own.baseline = [context, *trace.events[1:]], [context, *trace.baseline[1:]]
+    context = replace(trace.baseline[0], size=cost.likely, low=cost.low, high=cost.high)
+    own.events, own.buffers = [Alloc(context), *trace.events[1:]], [context, *trace.buffers[1:]]
+    own.baseline = [context, *trace.baseline[1:]]
     own.live_bytes += cost.likely
     return own
 

@@ -57,7 +57,7 @@ class Recording:
     def kept_bytes(self) -> int:
         """Activations that the first step leaves to the second."""
         moment = self.trace.phase_span(Phase.STEADY).start
-        live = {buffer for buffer in self.trace.events[:moment] if buffer.end >= moment}
+        live = (buffer for buffer in self.trace.buffers if buffer.start < moment <= buffer.end)
         return sum(buffer.size for buffer in live if buffer.category is Category.ACTIVATIONS and buffer.label != INPUT)
 
 
@@ -143,7 +143,7 @@ def _relabel(
 
 def _layers(recorder: Recorder, batch: int) -> list[Layer]:
     """The leaves that ran and whatever else owns memory, in the order of their first calls. Buffers are renumbered."""
-    visits, buffers = recorder.layers.visits, set(recorder.trace.events)
+    visits, buffers = recorder.layers.visits, recorder.trace.buffers
     owners = {buffer.layer for buffer in buffers}
     kept = [i for i, visit in enumerate(visits) if i in owners or (visit.is_leaf and visit.order is not None)]
     kept.sort(key=lambda i: (visits[i].order is None, visits[i].order))

@@ -1,0 +1,139 @@
+"""Convolution, pooling and bare finishes through the loops in engine/loops, if they were built at install."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+from functools import cache
+from typing import Any
+
+from netfit.inference_engine.graph.operators import Convolution, Finish, Finishing, Pointwise, Pool, Ramp, Window
+from netfit.inference_engine.kernels.arrays import Values
+from netfit.inference_engine.kernels.context import Context, Kernel, Operands, Task
+from netfit.inference_engine.kernels.views import View
+from netfit.inference_engine.planning.request import Algorithm
+
+_Count, _Pointer = ctypes.c_int64, ctypes.c_void_p
+
+_KINDS = {Algorithm.WINOGRAD: 0, Algorithm.WINOGRAD_STORED: 0, Algorithm.IM2COL: 1, Algorithm.DIRECT: 2}
+_DEPTHWISE, _MAXIMUM, _AVERAGE = 3, 4, 5
+_WINDOW_BLOCK = 1 << 14
+"""Values of a pooled result in one thread's block."""
+
+# How the BLAS builds that NumPy links name a CBLAS function, and whether their integers have 64 bits.
+_BLAS_NAMES = (("scipy_cblas_{}64_", True), ("cblas_{}64_", True), ("scipy_cblas_{}", False), ("cblas_{}", False))
+
+
+def _counts(names: str) -> list[tuple[str, Any]]:
+    return [(name, _Count) for name in names.split()]
+
+
+# These five mirror loops/loops.h and loops/team.c.
+class _Image(ctypes.Structure):
+    _fields_ = (("data", _Pointer), *_counts("samples height width channels kept pitch"))
+
+
+class _Ramp(ctypes.Structure):
+    _fields_ = (("slope", ctypes.c_float), ("low", ctypes.c_float), ("high", ctypes.c_float), ("used", ctypes.c_int32))
+
+
+class _Finish(ctypes.Structure):
+    _fields_ = (("scale", _Pointer), ("bias", _Pointer), ("residual", _Image), ("first", _Ramp), ("last", _Ramp))
+
+
+class _Job(ctypes.Structure):
+    _fields_ = (
+        ("kind", _Count),
+        ("source", _Image),
+        ("target", _Image),
+        ("finish", _Finish),
+        ("window", _Count * 10),
+        *_counts("groups transposed count_padding"),
+        ("weights", _Pointer),
+        *_counts("half stored top bottom first_filter filters block_units block_filters block_channels"),
+    )
+
+
+class _Team(ctypes.Structure):
+    _fields_ = (*_counts("unclaimed unfinished dismissed"), ("job", _Pointer), ("blocks", _Count))
+
+
+@cache
+def load_loops() -> ctypes.CDLL | None:
+    """None if they were not built, do not suit this processor, or cannot reach NumPy's BLAS."""
+    specs = [
+        importlib.util.find_spec(name) for name in ("netfit.inference_engine._loops", "numpy._core._multiarray_umath")
+    ]
+    paths = [spec.origin for spec in specs if spec and spec.origin]
+    try:
+        loops, numpy = map(ctypes.CDLL, paths)
+    except (OSError, ValueError):
+        return None
+    loops.netfit_start.argtypes = loops.netfit_run.argtypes = (_Pointer,) * 3
+    loops.netfit_help.argtypes = (_Pointer,) * 2
+    for pattern, wide in _BLAS_NAMES:
+        found = [getattr(numpy, pattern.format(name), None) for name in ("sgemm", "sgemv")]
+        if all(found):
+            return (
+                loops if loops.netfit_job_size() == ctypes.sizeof(_Job) and loops.netfit_start(*found, wide) else None
+            )
+    return None
+
+
+class Loops:
+    def __init__(self, library: ctypes.CDLL, context: Context) -> None:
+        self._library, self._team, self._shared = library, context.team, _Team()
+        self._lanes = [_address(lane) for lane in context.lanes]
+
+    def kernel(self, op: Convolution | Pool | Pointwise, operands: Operands) -> Kernel:
+        job, everything = _job(op, operands), range(op.subject.extent.channels)
+        run, team = self._library.netfit_run, self._team
+        arguments = ctypes.addressof(self._shared), ctypes.addressof(job), self._lanes[0]
+
+        def kernel(task: Task, _kept_alive: Operands = operands) -> None:
+            filters = task.filters or everything
+            job.top, job.bottom, job.first_filter, job.filters = task.top, task.bottom, filters.start, len(filters)
+            if not team.is_parked:
+                self._shared.dismissed = 0
+                team.park(self._help, self._dismiss)
+            run(*arguments)
+
+        return kernel
+
+    def _help(self, lane: int) -> None:
+        self._library.netfit_help(ctypes.addressof(self._shared), self._lanes[lane])
+
+    def _dismiss(self) -> None:
+        self._shared.dismissed = 1
+
+
+def _address(array: Values | None) -> int | None:
+    return None if array is None else int(array.__array_interface__["data"][0])
+
+
+def _image(view: View) -> _Image:
+    return _Image(_address(view.array), *view.tensor.extent, view.kept, view.array.strides[2] // 4)
+
+
+def _ramp(ramp: Ramp | None) -> _Ramp:
+    return _Ramp(*(ramp or Ramp()), ramp is not None)
+
+
+def _job(op: Convolution | Pool | Pointwise, operands: Operands) -> _Job:
+    finish = op.finish if isinstance(op, Finishing) else Finish()
+    residual = _image(operands.inputs[-1]) if finish.residual else _Image()
+    job = _Job(_MAXIMUM, _image(operands.inputs[0]), _image(operands.outputs[0]), groups=1)
+    job.finish = _Finish(
+        _address(operands.scale), _address(operands.bias), residual, _ramp(finish.first), _ramp(finish.last)
+    )
+    job.window[:] = [size for pair in (Window() if isinstance(op, Pointwise) else op.window) for size in pair]
+    job.block_units = max(_WINDOW_BLOCK // (job.target.width * job.target.channels), 1)
+    if isinstance(op, Pool) and op.mode == "average":
+        job.kind, job.count_padding = _AVERAGE, op.count_padding
+    if isinstance(op, Convolution):
+        job.kind, job.groups, job.transposed = _DEPTHWISE, op.groups, op.transposed
+        job.weights, job.half = _address(operands.inputs[1].array), operands.context.request.half
+    if method := operands.method:
+        job.kind, job.stored = _KINDS[method.algorithm], method.algorithm is Algorithm.WINOGRAD_STORED
+        job.block_units, job.block_filters, job.block_channels = method.units, method.filters, method.channels
+    return job

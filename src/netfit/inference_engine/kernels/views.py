@@ -1,0 +1,72 @@
+"""A tensor's memory as kernels see it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from netfit.inference_engine.graph.tensors import Tensor
+from netfit.inference_engine.kernels.arrays import Values
+
+
+class Strip(NamedTuple):
+    """Rows of one sample that are unbroken in every view concerned."""
+
+    sample: int
+    top: int
+    bottom: int
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    tensor: Tensor
+    array: Values
+    """Samples, kept rows, columns and channels. Row y lies at y % kept."""
+
+    @property
+    def kept(self) -> int:
+        return int(self.array.shape[1])
+
+    @property
+    def logical(self) -> Values:
+        """With ONNX's axes. Only for a tensor that is kept whole."""
+        return channels_first(self.array) if self.tensor.is_image else self.array.reshape(self.tensor.shape)
+
+    def rows(self, strip: Strip) -> Values:
+        first = strip.top % self.kept
+        return self.array[strip.sample, first : first + strip.bottom - strip.top]
+
+    def copy_padded(self, out: Values, sample: int, corner: tuple[int, int], channel: int, fill: float) -> None:
+        """Fill `out` from the row and column `corner` on, which may lie outside; what is outside becomes `fill`."""
+        (top, left), (rows, columns, channels) = corner, out.shape
+        _, height, width, _ = self.tensor.extent
+        first, stop = max(left, 0), min(left + columns, width)
+        if top < 0 or top + rows > height or stop - first < columns:
+            out[...] = fill
+        for low, high in _unbroken(max(top, 0), min(top + rows, height), rows, [self]) if first < stop else ():
+            inside = self.rows(Strip(sample, low, high))[:, first:stop, channel : channel + channels]
+            out[low - top : high - top, first - left : stop - left] = inside
+
+
+def channels_first(values: Values) -> Values:
+    return values.swapaxes(-1, -2).swapaxes(-2, -3)
+
+
+def channels_last(values: Values) -> Values:
+    return values.swapaxes(-3, -2).swapaxes(-2, -1)
+
+
+def strips(views: Sequence[View], top: int, bottom: int, most_rows: int) -> list[Strip]:
+    """The rows of every sample of the first view, cut where any view's ring wraps."""
+    pieces = list(_unbroken(top, bottom, most_rows, views))
+    return [Strip(sample, *piece) for sample in range(views[0].array.shape[0]) for piece in pieces]
+
+
+def _unbroken(top: int, bottom: int, most_rows: int, views: Sequence[View]) -> Iterator[tuple[int, int]]:
+    if top >= bottom:
+        return
+    wraps = {row for view in views for row in range(top - top % view.kept + view.kept, bottom, view.kept)}
+    for low, high in pairwise(sorted({top, bottom, *wraps})):
+        yield from pairwise([*range(low, high, most_rows), high])

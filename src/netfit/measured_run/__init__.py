@@ -1,0 +1,124 @@
+"""Really running a model, in a fresh process, to set what it takes beside what netfit predicts."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import psutil
+
+from netfit import measure
+from netfit.analysis.estimate import Estimate
+from netfit.analysis.job import Job, JobSettings, prepare
+from netfit.errors import BudgetError, NetfitError, SettingError, require
+from netfit.measure.gpu import open_gpus
+from netfit.measure.growth import LEAST_REPEATS
+from netfit.measure.result import Measurement, Prediction, Usage
+from netfit.measured_run.child import INTERRUPTED, RUNNERS
+from netfit.memory import Phase
+from netfit.runtimes import find_runtime
+from netfit.shapes import parse_count
+from netfit.sources import load_model
+from netfit.units import format_size
+
+
+def measure_model(model: str | os.PathLike[str], *, runs: int = 8, **settings: Unpack[JobSettings]) -> Measurement:
+    """Load `model` in a fresh process and run it `runs` times, on made-up inputs. The settings are `estimate`'s.
+
+    PyTorch runs PyTorch models, and ONNX Runtime all others unless `runtime` is 'netfit'. The device defaults to the
+    CPU. The result's `prediction` is the estimate for the same settings.
+    """
+    runs = parse_count(runs, "runs", LEAST_REPEATS)
+    if not isinstance(model, str | os.PathLike):
+        raise SettingError("model: an object cannot go to a fresh process; pass package.module:factory, or a path")
+    job, notes = _prepare(model, settings)
+    estimate = Estimate(job)
+    _refuse_too_large(estimate)
+    with tempfile.TemporaryDirectory(prefix="netfit-") as folder:
+        if job.runtime.name == "onnxruntime" and job.model.format != "onnx":
+            from netfit.exporting import export
+
+            model = Path(folder, "model.onnx")
+            export(replace(job.model, warnings=()), model, input=settings.get("input"), random_weights=True)
+            notes.append("It was converted to ONNX, with random weights.")
+        measurement = _run_child(Path(folder), os.fspath(model), estimate, runs)
+    return replace(
+        measurement,
+        subject=job.model.name,
+        prediction=_prediction(estimate),
+        notes=(*notes, *estimate.warnings, *estimate.replay.unknown, *measurement.notes),
+    )
+
+
+def _prepare(source: str | os.PathLike[str], given: JobSettings) -> tuple[Job, list[str]]:
+    named = given.get("runtime")
+    if named is not None and find_runtime(named).name not in RUNNERS:
+        raise SettingError(
+            f"runtime: netfit cannot start {named} itself; measure your own command with `netfit measure -- COMMAND`, "
+            "or use onnxruntime or netfit"
+        )
+    runtime = named and find_runtime(named)
+    model = load_model(source, "train" if given.get("mode") == "train" else "infer", runtime.formats if runtime else ())
+    settings = given.copy()
+    settings["runtime"] = named or ("pytorch" if model.format == "pytorch" else "onnxruntime")
+    settings["device"] = given.get("device") or "cpu"
+    job = prepare(model, **settings)
+    if job.runtime.name == "onnxruntime":
+        require("onnxruntime", "onnxruntime", "measuring this model")
+    if job.settings.device.is_gpu:
+        with open_gpus() as gpus:
+            if gpus.problem:
+                settings["device"] = "cpu"
+                return prepare(model, **settings), [f"It ran on the CPU, in place of {job.settings.device.name}."]
+    return job, []
+
+
+def _refuse_too_large(estimate: Estimate) -> None:
+    host = estimate.host.peak if estimate.host else None
+    need = host if estimate.job.settings.device.is_gpu else estimate.need
+    available = psutil.virtual_memory().available
+    if need and need.low > available:
+        raise BudgetError(
+            f"{estimate.job.model.name} would need {format_size(need.likely)}, and this machine has "
+            f"{format_size(available)} free, so it was not run; try a smaller batch or input",
+            need.likely,
+        )
+
+
+def _run_child(folder: Path, source: str, estimate: Estimate, runs: int) -> Measurement:
+    job = estimate.job
+    settings: dict[str, Any] = estimate.settings_dict()
+    settings |= {"runtime": job.runtime.name, "device": job.settings.device.name, "budget": job.settings.budget}
+    for name, value in job.settings.options_dict().items():
+        if callable(value) or hasattr(value, "shape"):
+            raise SettingError(f"{name}: an object cannot go to a fresh process; use netfit.measure.record() instead")
+    request, failure = folder / "request.json", folder / "failure.txt"
+    request.write_text(json.dumps({"model": source, "runs": runs, "settings": settings, "path": sys.path}))
+    # The model's own printing goes to standard error, where it cannot spoil the result.
+    measurement = measure.run([sys.executable, "-P", "-m", "netfit.measured_run", request, failure], stdout=2)
+    if measurement.ending.exit_status == INTERRUPTED:
+        raise KeyboardInterrupt
+    if failure.exists():
+        raise NetfitError(json.loads(failure.read_text()))
+    return measurement
+
+
+def _prediction(estimate: Estimate) -> Prediction:
+    uses = (estimate.timeline.phases[phase] for phase in Phase)
+    load, first_run, steady = (Usage(use.held.process, use.peak.process) for use in uses)
+    return Prediction(
+        runtime=estimate.job.runtime.name,
+        on_gpu=estimate.job.settings.device.is_gpu,
+        settings=estimate.settings_dict(),
+        baseline_bytes=estimate.timeline.baseline_bytes,
+        load=load,
+        first_run=first_run,
+        steady=steady,
+        low_bytes=estimate.peak.low,
+        high_bytes=estimate.peak.high,
+    )

@@ -1,0 +1,34 @@
+"""Really running a job, for `netfit measure`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from netfit import formats
+from netfit.formats import Lowering, Model, Weights
+from netfit.inference_engine.precision import made_up
+from netfit.inference_engine.runner import Runner
+from netfit.runtimes import Settings
+from netfit.runtimes.netfit_engine.planned import plan_for
+
+
+class RealRun:
+    """The plan that resolved `settings` give, on made-up inputs; weights are random unless the model is ONNX."""
+
+    def __init__(self, model: Model[Any], settings: Settings) -> None:
+        self._model, self._settings = model, settings
+        plans = plan_for(model, settings).plans
+        self._request, self._inputs = replace(plans[-1].request, may_shed_threads=False), plans[-1].graph.inputs
+
+    def load(self) -> None:
+        settings = self._settings
+        self._feeds = {name: np.array(made_up(tensor), order="C") for name, tensor in self._inputs.items()}
+        runner = Runner(self._request, settings.precision or "fp32", settings.options["tolerance"])
+        lowered = formats.to_onnx(self._model, Lowering(Weights.RANDOM, settings.input))
+        self.program = runner.prepare(lowered, {name: tensor.shape for name, tensor in self._inputs.items()})
+
+    def step(self) -> None:
+        self.program.run(self._feeds)
