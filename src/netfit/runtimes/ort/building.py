@@ -9,8 +9,8 @@ import onnx_ir as ir
 from netfit.formats.onnx.shapes import Resolved
 from netfit.formats.onnx.tensors import EXTERNAL
 from netfit.formats.onnx.writer import PROTOBUF_BYTES
+from netfit.runtimes.onnx_source import Source
 from netfit.runtimes.ort.graph import Graph, Op, Sized, Tensor
-from netfit.runtimes.ort.source import Source
 
 _SHAPED_BY_VALUES = {
     *("Reshape", "Expand", "Slice", "Resize", "Upsample", "Tile", "Pad", "TopK", "Split", "Squeeze", "Unsqueeze"),

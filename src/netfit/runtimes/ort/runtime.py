@@ -10,11 +10,11 @@ from netfit.errors import SettingError, suggestion
 from netfit.formats import Model
 from netfit.formats.onnx.shapes import ANY
 from netfit.runtimes import Knob, Replay, Runtime, Scale, Settings
+from netfit.runtimes.onnx_source import PRECISIONS, Source
 from netfit.runtimes.ort import knobs, options
 from netfit.runtimes.ort.findings import Findings
 from netfit.runtimes.ort.process import lucky_saving
 from netfit.runtimes.ort.session import Session, input_sequence
-from netfit.runtimes.ort.source import PRECISIONS, Source
 from netfit.units import format_shape, format_size, format_value
 
 # The model's own error, from the cases that set its constants. Where malloc serves every tensor, chance counts more.

@@ -15,6 +15,7 @@ from netfit.formats.onnx.shapes import Resolved
 from netfit.memory import HOST, HOST_OUTSIDE, OUTSIDE, Category, Phase, Pool, Trace
 from netfit.memory.ort_arena import Arena
 from netfit.runtimes import Settings
+from netfit.runtimes.onnx_source import PRECISIONS, Frozen, Source, bind
 from netfit.runtimes.ort import basic, extended, kernels
 from netfit.runtimes.ort.blocking import Blocking
 from netfit.runtimes.ort.building import Builder
@@ -24,8 +25,6 @@ from netfit.runtimes.ort.options import DOUBLING, LEVELS, NO_PACKING
 from netfit.runtimes.ort.planner import Step, plan
 from netfit.runtimes.ort.process import DeviceMemory, HostProcess, Ledger
 from netfit.runtimes.ort.running import NoArena, Runner
-from netfit.runtimes.ort.source import PRECISIONS, Frozen, Source, source_of
-from netfit.shapes import InputSpec
 from netfit.units import KIB, MIB
 
 # Resident sizes measured with ONNX Runtime 1.32.0 and NumPy 2.4 on Python 3.11, Linux and an AMD EPYC, by
@@ -79,25 +78,19 @@ def _compile(source: Source, inputs: Frozen, recipe: Recipe) -> Program:
 
 def input_sequence(model: Model[Any], settings: Settings) -> list[tuple[Source, Frozen]]:
     """The graph and full shapes of the first input, then of each of `input_shapes`."""
-    first = _bind(model, settings.batch, settings.input)
+    first = bind(model, settings.batch, settings.input)
     sequence = [first]
     ranks = {len(shape) for _, shape in first[1][:1]}
     for spec in settings.options.get("input_shapes", ()):
         if isinstance(spec, Mapping):
-            sequence.append(_bind(model, None, spec))
+            sequence.append(bind(model, None, spec))
         elif len(spec) in ranks and len(spec) > 1:  # A full shape brings its own batch.
-            sequence.append(_bind(model, spec[0], spec[1:]))
+            sequence.append(bind(model, spec[0], spec[1:]))
         else:
-            sequence.append(_bind(model, settings.batch, spec))
+            sequence.append(bind(model, settings.batch, spec))
     if any(source.parameters != first[0].parameters for source, _ in sequence):
         raise SettingError("input_shapes: the model's weights fit one input size only; vary the batch alone")
     return sequence
-
-
-def _bind(model: Model[Any], batch: int | None, spec: InputSpec | None) -> tuple[Source, Frozen]:
-    source = source_of(model, spec)
-    given = None if source.converted and not isinstance(spec, Mapping) else spec
-    return source, tuple(source.inputs.bind(batch, given).items())
 
 
 class Session:
