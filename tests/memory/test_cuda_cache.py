@@ -1,4 +1,5 @@
 import json
+import pickle
 from bisect import insort
 from itertools import pairwise
 
@@ -6,17 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netfit.memory import Category, Timeline, Trace
-from netfit.memory.cuda_cache import (
-    CUDA_CACHE,
-    Block,
-    CacheFullError,
-    CudaCache,
-    cached_events,
-    least_capacity,
-    peak_within,
-)
+from netfit.memory import Category, Pool, Timeline, Trace
+from netfit.memory.cuda_cache import CUDA_CACHE, CachedBlock, CacheFullError, CudaCache, CudaCacheConfig
+from netfit.runtimes.pytorch.kernels.roles import KernelRole
+from netfit.runtimes.pytorch.pressure import find_capacities, peak_within
 from netfit.units import MIB
+
+DEFAULT = CudaCacheConfig()
 
 
 def restore(cache, recording):
@@ -27,7 +24,7 @@ def restore(cache, recording):
         edges = sorted({start, start + length, *inside, *(at + size for at, size in inside.items())})
         free_list, before = cache._free_lists[stream, length <= 2 * MIB], None
         for at, end in pairwise(edges):
-            block = Block(at, end - at, free_list, before, free=at not in inside)
+            block = CachedBlock(at, end - at, free_list, before, free=at not in inside)
             if before:
                 before.after = block
             if block.free:
@@ -50,7 +47,7 @@ def test_real_recordings_give_every_address_and_segment(truth, number):
         assert size == recorded_size
         return address
 
-    cache = CudaCache(place=place)
+    cache = CudaCache(DEFAULT, place=place)
     live = restore(cache, recording)
     for action, address, size, stream in recording["events"]:
         if action == "segment_alloc":
@@ -62,7 +59,7 @@ def test_real_recordings_give_every_address_and_segment(truth, number):
             cache.release(live.pop(address))
         else:
             before = cache.reserved
-            cache.empty(only=address)
+            cache.empty_cache(only=address)
             assert before - cache.reserved == size
     assert cache.peak_reserved == recording["peak_reserved"]
     assert cache.reserved == recording["final"]["reserved"]
@@ -82,12 +79,12 @@ def test_real_recordings_give_every_address_and_segment(truth, number):
     ],
 )
 def test_block_and_segment_sizes(size, block, segment):
-    cache = CudaCache()
+    cache = CudaCache(DEFAULT)
     assert (cache.allocate(size).size, cache.reserved) == (block, segment)
 
 
 def test_free_neighbours_merge_and_streams_do_not_share():
-    cache = CudaCache()
+    cache = CudaCache(DEFAULT)
     blocks = [cache.allocate(5 * MIB) for _ in range(4)]
     for index in (0, 2, 1):
         cache.release(blocks[index])
@@ -96,7 +93,7 @@ def test_free_neighbours_merge_and_streams_do_not_share():
 
 
 def test_pressure_releases_only_segments_that_are_wholly_free():
-    cache = CudaCache(capacity=70 * MIB)
+    cache = CudaCache(DEFAULT, capacity=70 * MIB)
     cache.allocate(2 * MIB)
     cache.release(cache.allocate(40 * MIB))
     cache.allocate(50 * MIB)
@@ -111,21 +108,39 @@ def test_growing_requests_need_only_the_last_under_pressure():
     for size in (20, 40, 60):
         trace.briefly(size * MIB, Category.ACTIVATIONS)
     timeline = Timeline(trace)
-    assert (timeline.peak.likely, least_capacity(cached_events(trace), 120 * MIB)) == (420 * MIB, 60 * MIB)
+    assert (timeline.peak.likely, find_capacities(trace).least) == (420 * MIB, 60 * MIB)
+
+
+def test_a_trace_sent_to_another_process_keeps_its_settings_streams_and_emptying():
+    trace = Trace(Pool(CudaCacheConfig(large_segment_size=64 * MIB)))
+    for stream in (0, 1):
+        trace.free(trace.alloc(2 * MIB, Category.ACTIVATIONS, stream=stream))
+    trace.empty_cache()
+    trace.briefly(100 * MIB, Category.ACTIVATIONS)
+    sent = pickle.loads(pickle.dumps(trace))
+    assert Timeline(sent).reserved[-3:] == [0, 100 * MIB, 100 * MIB]
+    assert find_capacities(sent) == (128 * MIB, 100 * MIB, 100 * MIB)
+
+
+@pytest.mark.parametrize(("what", "least"), [(KernelRole.CUDNN_WORKSPACE, 20), ("cuDNN workspace", 60)])
+def test_a_role_makes_a_workspace_optional_and_a_label_does_not(what, least):
+    trace = Trace(CUDA_CACHE)
+    trace.alloc(20 * MIB, Category.ACTIVATIONS)
+    trace.briefly(40 * MIB, Category.WORKSPACE, None, what)
+    assert find_capacities(trace).least == least * MIB
 
 
 @given(st.lists(st.tuples(st.integers(0, 2 * MIB) | st.integers(0, 60 * MIB), st.integers(0, 8)), max_size=40))
-def test_the_least_capacity_completes_and_lies_between_live_and_roomy(steps):
+def test_the_least_capacity_completes_and_lies_between_live_and_unconstrained(steps):
     trace, live = Trace(CUDA_CACHE), []
     for size, victim in steps:
         live.append(trace.alloc(size, Category.ACTIVATIONS))
         if victim < len(live):
             trace.free(live.pop(victim))
     timeline = Timeline(trace)
-    events = cached_events(trace)
-    least = least_capacity(events, timeline.peak.likely)
+    least = find_capacities(trace).least
     assert max(timeline.requested) <= least <= timeline.peak.likely
-    assert peak_within(events, least) == least
+    assert peak_within(DEFAULT, [event for event in trace.events if event.buffer.size], least) == least
 
 
 @pytest.mark.parametrize("name", ["nca-segment-free", "nca-infer-segment-free"])
@@ -138,5 +153,5 @@ def test_runs_that_filled_their_card_peaked_at_the_least_capacity(truth, name):
             live[address] = trace.alloc(size, Category.ACTIVATIONS)
         elif action == "free":
             trace.free(live.pop(address))
-    roomy = Timeline(trace).peak.likely
-    assert least_capacity(cached_events(trace), roomy) == recording["peak_reserved"] < roomy
+    unconstrained = Timeline(trace).peak.likely
+    assert find_capacities(trace).least == recording["peak_reserved"] < unconstrained

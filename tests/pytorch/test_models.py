@@ -202,6 +202,14 @@ def test_a_mixture_of_experts(tmp_path):
     assert sum(sizes(answer, "gradients of parameters")) == 2 * 4 * answer.replay.parameters
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_config_reads_however_it_was_saved(tmp_path, encoding):
+    model, path = hugging_face(tmp_path, "llama", "LlamaForCausalLM", **TINY), tmp_path / "config.json"
+    plain = requested(netfit.estimate(model))
+    path.write_text(path.read_text(), encoding)
+    assert requested(netfit.estimate(model)) == requested(netfit.estimate(f"hf:{path}")) == plain
+
+
 def test_broken_configs(tmp_path):
     model = hugging_face(tmp_path, "qwen2", "Qwen2ForCausalLM", num_hidden_layers=10**10)
     with pytest.raises(netfit.NetfitError, match="past the limit of 100000 layers"):

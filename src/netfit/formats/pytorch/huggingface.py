@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import copy
 import inspect
+import json
 import os
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,8 +17,8 @@ from torch import Tensor, nn
 from netfit import limits
 from netfit.errors import FileError, SettingError, require
 from netfit.formats.pytorch.network import IMAGE_SIDE, TOKENS, Feed, Network, made_up, refusing
+from netfit.formats.text import read_text
 from netfit.shapes import Shape
-from netfit.units import format_size
 
 _AUDIO_SAMPLES = 160_000
 """Ten seconds at the 16 kHz that speech models take."""
@@ -34,10 +37,8 @@ class HuggingFace(Network):
             f"model: no usable config.json was found for {source}; give a hub name that this machine can reach, "
             "or a folder, whose architecture is part of transformers"
         )
-        place = os.path.expanduser(name)
         with refusing(problem):
-            _check_limits(transformers, place)
-            self.config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+            self.config = _read_config(transformers, os.path.expanduser(name))
             self.head = _head(transformers, self.config, source)
         if getattr(self.config, "quantization_config", None):
             self.warnings += (f"{source} is quantized, which is not modelled; its weights are counted at full size.",)
@@ -126,20 +127,20 @@ class HuggingFace(Network):
         return {"labels": zeros(text[0])}
 
 
-def _check_limits(transformers: Any, place: str) -> None:
-    for path in (Path(place), Path(place, "config.json")):
-        if path.is_file() and path.stat().st_size > limits.TEXT_BYTES:
-            limit = format_size(limits.TEXT_BYTES)
-            raise FileError(path, f"is past the limit of {limit} for a config; give the folder that holds config.json")
-    waiting = [transformers.PretrainedConfig.get_config_dict(place)[0]]
-    while waiting:
-        for key, value in waiting.pop().items():
-            if isinstance(value, dict):
-                waiting.append(value)
-            elif key.endswith(("layer", "layers")) and isinstance(value, int) and value > limits.LAYERS:
-                raise FileError(
-                    place, f"{key} is {value}, past the limit of {limits.LAYERS} layers; correct the config"
-                )
+def _read_config(transformers: Any, place: str) -> Any:
+    """transformers reads plain UTF-8 alone, so it is given a copy saved that way."""
+    path = Path(place if Path(place).is_file() else transformers.utils.cached_file(place, "config.json"))
+    text = read_text(path).text
+    json.loads(text, object_hook=partial(_check_layers, path))
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(text, "utf-8")
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _check_layers(path: Path, fields: dict[str, Any]) -> None:
+    for key, value in fields.items():
+        if key.endswith(("layer", "layers")) and isinstance(value, int) and value > limits.LAYERS:
+            raise FileError(path, f"{key} is {value}, past the limit of {limits.LAYERS} layers; correct the config")
 
 
 def _fetch_nothing(config: Any) -> None:

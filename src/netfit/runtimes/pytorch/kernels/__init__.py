@@ -10,19 +10,25 @@ from torch import Tensor
 
 from netfit.devices import Device
 from netfit.runtimes.pytorch.kernels import cpu, cuda
-from netfit.runtimes.pytorch.kernels.call import Call, Move
+from netfit.runtimes.pytorch.kernels.call import Call, KernelTarget, Move
 from netfit.runtimes.pytorch.kernels.common import MATRIX_PRODUCTS
 from netfit.runtimes.pytorch.kernels.convolution import Operands
 from netfit.runtimes.pytorch.kernels.shapes import OUTPUTS
 
+__all__ = ["KernelPlan", "KernelTarget", "Layout", "plan_call", "plan_result"]
+
 
 class Layout(NamedTuple):
+    """A tensor without its storage."""
+
     shape: Sequence[int]
     stride: Sequence[int]
     dtype: torch.dtype
 
 
-class Plan(NamedTuple):
+class KernelPlan(NamedTuple):
+    """What a call returns, and what it allocates and frees on the way."""
+
     container: type | None
     """What the outputs are returned in; None for a lone one."""
     outputs: Sequence[Any]
@@ -31,20 +37,39 @@ class Plan(NamedTuple):
     flops: int
 
 
-def make_plan(func: Any, args: Sequence[Any], kwargs: dict[str, Any], device: Device, threads: int) -> Plan:
+def plan_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any], target: KernelTarget) -> KernelPlan:
     """For an operator that returns new tensors, called on meta tensors."""
-    name = func.overloadpacket.__name__
-    return plan_for(name, args, OUTPUTS.get(name, func)(*args, **kwargs), device, threads)
+    return plan_result(func, args, kwargs, OUTPUTS.get(func.overloadpacket.__name__, func)(*args, **kwargs), target)
 
 
-def plan_for(name: str, args: Sequence[Any], result: Any, device: Device, threads: int) -> Plan:
+def plan_result(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, target: KernelTarget
+) -> KernelPlan:
+    """For a call whose result is known. That of an operator that works in place is given as None."""
+    return _plan(func.overloadpacket.__name__, args, result, target)
+
+
+def _plan(name: str, args: Sequence[Any], result: Any, target: KernelTarget) -> KernelPlan:
     container = list if isinstance(result, list) else tuple if isinstance(result, tuple) else None
     outputs = result if container else [result]
-    call = Call(args, [each if isinstance(each, Tensor) else None for each in outputs], device, threads)
-    if rule := (cuda if device.is_gpu else cpu).RULES.get(name):
+    call = Call(args, [each if isinstance(each, Tensor) else None for each in outputs], target)
+    if rule := (cuda if target.device.is_gpu else cpu).RULES.get(name):
         rule(call)
     layouts = [Layout(each.shape, each.stride(), each.dtype) if isinstance(each, Tensor) else each for each in outputs]
-    return Plan(container, layouts, call.moves(), _flops(name, call))
+    return KernelPlan(container, layouts, call.moves(), _flops(name, call))
+
+
+Plan = KernelPlan  # TRANSITION
+
+
+def make_plan(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], device: Device, threads: int
+) -> Plan:  # TRANSITION
+    return plan_call(func, args, kwargs, KernelTarget(device, threads))
+
+
+def plan_for(name: str, args: Sequence[Any], result: Any, device: Device, threads: int) -> Plan:  # TRANSITION
+    return _plan(name, args, result, KernelTarget(device, threads))
 
 
 def _flops(name: str, call: Call) -> int:

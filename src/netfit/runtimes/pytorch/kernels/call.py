@@ -12,8 +12,14 @@ from torch._prims_common import suggest_memory_format
 
 from netfit.bounds import Bounded
 from netfit.devices import Device
+from netfit.runtimes.pytorch.kernels.roles import KernelRole
 
-COPY = "contiguous copy"
+
+class KernelTarget(NamedTuple):
+    """What decides a kernel's allocations, beside its arguments."""
+
+    device: Device
+    threads: int = 1
 
 
 class Action(Enum):
@@ -23,27 +29,30 @@ class Action(Enum):
 
 
 class Move(NamedTuple):
+    """One allocation or free inside a kernel."""
+
     action: Action
     slot: int
     """The position of an output, or the number of a scratch buffer."""
     size: int | Bounded = 0
     """Of scratch; or of an output, if its shape does not say."""
-    label: str = ""
+    role: KernelRole | None = None
 
 
 class Call:
     """Outputs that a rule does not place come after its scratch, and scratch that it does not give back goes last."""
 
-    def __init__(self, args: Sequence[Any], outputs: Sequence[Tensor | None], device: Device, threads: int) -> None:
-        self.args, self.outputs, self.device, self.threads = args, outputs, device, threads
+    def __init__(self, args: Sequence[Any], outputs: Sequence[Tensor | None], target: KernelTarget) -> None:
+        self.args, self.outputs, self.target = args, outputs, target
         self._moves: list[Move] = []
         self._unplaced = [position for position, output in enumerate(outputs) if output is not None]
         self._taken: list[int] = []
 
-    def take(self, size: int | Bounded, label: str) -> int:
+    def take(self, size: int | Bounded, role: KernelRole = KernelRole.COPY) -> int:
+        """Allocate scratch, and return its slot for `give`."""
         slot = len(self._moves)
         if size:
-            self._moves.append(Move(Action.TAKE, slot, size, label))
+            self._moves.append(Move(Action.TAKE, slot, size, role))
             self._taken.append(slot)
         return slot if size else -1
 
@@ -53,8 +62,8 @@ class Call:
                 self._taken.remove(slot)
                 self._moves.append(Move(Action.GIVE, slot))
 
-    def briefly(self, size: int | Bounded, label: str) -> None:
-        self.give(self.take(size, label))
+    def briefly(self, size: int | Bounded, role: KernelRole) -> None:
+        self.give(self.take(size, role))
 
     def output(self, *positions: int) -> None:
         """Allocate these outputs now, or with no positions all that are left."""
@@ -70,7 +79,7 @@ class Call:
 
     def contiguous(self, tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> int:
         """`tensor.contiguous(layout)`, which copies unless the tensor is laid out so already."""
-        return self.take(0 if tensor.is_contiguous(memory_format=layout) else tensor.nbytes, COPY)
+        return self.take(0 if tensor.is_contiguous(memory_format=layout) else tensor.nbytes)
 
     def moves(self) -> tuple[Move, ...]:
         self.output()

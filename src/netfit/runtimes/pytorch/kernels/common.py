@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from netfit.runtimes.pytorch.kernels.call import COPY, Call, Rule, layout_of
+from netfit.runtimes.pytorch.kernels.call import Call, Rule, layout_of
 
 MATRIX_PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2)}
 """The positions of each one's two matrices."""
@@ -36,7 +36,7 @@ def _matrices(*positions: int) -> Rule:
         call.output()
         for matrix in (call.args[position] for position in positions):
             if 1 not in matrix.stride()[-2:] and 1 not in matrix.shape[-2:]:
-                call.take(matrix.nbytes, COPY)
+                call.take(matrix.nbytes)
 
     return rule
 
@@ -44,19 +44,19 @@ def _matrices(*positions: int) -> Rule:
 def _one_like_the_input(call: Call) -> None:
     """A reduction that first works out a value for every element."""
     call.output()
-    call.take(call.args[0].nbytes, COPY)
+    call.take(call.args[0].nbytes)
 
 
 def _shrunk_loss(call: Call) -> None:
     """The output first holds every element's loss, and keeps that storage when it is reduced to one (Loss.cpp)."""
     call.widen(0, call.args[0].nbytes)
     if call.outputs[0] is not None and not call.outputs[0].dim():
-        call.take(call.args[0].nbytes, COPY)
+        call.take(call.args[0].nbytes)
 
 
 def _roll(call: Call) -> None:
     """`roll_common` rolls one axis after another."""
-    call.take(call.args[0].nbytes if len(call.args[1]) > 1 else 0, COPY)
+    call.take(call.args[0].nbytes if len(call.args[1]) > 1 else 0)
 
 
 RULES: dict[str, Rule] = {

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from netfit.runtimes.pytorch.kernels import common
-from netfit.runtimes.pytorch.kernels.call import COPY, Call, Rule
+from netfit.runtimes.pytorch.kernels.call import Call, Rule
 from netfit.runtimes.pytorch.kernels.convolution import Operands
+from netfit.runtimes.pytorch.kernels.roles import KernelRole
 from netfit.units import round_up
 
-REORDERED = "convolution reorder buffer"
-COLUMNS = "column buffer"
+REORDERED, COLUMNS = KernelRole.REORDERED, KernelRole.COLUMNS
 
 _LANES = 8
 """oneDNN's AVX2 kernels take channels in blocks of this many."""
@@ -68,7 +68,7 @@ def _convolution(call: Call) -> None:
     conv = Operands.forward(call)
     call.contiguous(conv.input, conv.layout)
     call.contiguous(conv.weight, conv.layout)
-    if not _uses_onednn(conv, call.threads):
+    if not _uses_onednn(conv, call.target.threads):
         call.take(_columns(conv) * conv.input.shape[0], COLUMNS)
     elif conv.layout != torch.contiguous_format:
         call.output()
@@ -79,7 +79,7 @@ def _convolution(call: Call) -> None:
         call.give(*operands)
         call.take(conv.output.nbytes if conv.transposed else 0, REORDERED)
     else:
-        columns = call.take(_columns(conv) * min(call.threads, len(conv.input) * conv.groups), COLUMNS)
+        columns = call.take(_columns(conv) * min(call.target.threads, len(conv.input) * conv.groups), COLUMNS)
         call.take(conv.output.nbytes, REORDERED)
         call.give(columns)
 
@@ -88,7 +88,7 @@ def _convolution_backward(call: Call) -> None:
     conv = Operands.backward(call)
     for operand in (conv.input, conv.weight, conv.output):
         call.contiguous(operand, conv.layout)
-    if not _uses_onednn(conv, call.threads):
+    if not _uses_onednn(conv, call.target.threads):
         call.output()
         call.take(_columns(conv) * conv.input.shape[0], COLUMNS)
     elif conv.layout != torch.contiguous_format:
@@ -128,13 +128,13 @@ def _filter_gradient(call: Call, conv: Operands) -> None:
 def _batch_norm_backward(call: Call) -> None:
     """`batch_norm_backward_cpu_template` allocates the input's gradient, and then again in the kernel's layout."""
     if call.outputs[0] is not None:
-        call.take(call.outputs[0].nbytes, COPY)
+        call.take(call.outputs[0].nbytes)
 
 
 def _attention_backward(call: Call) -> None:
     call.output()
     if not call.args[0].transpose(1, 2).is_contiguous():
-        call.take(call.args[0].nbytes, COPY)
+        call.take(call.args[0].nbytes)
 
 
 def _upsample(call: Call) -> None:
@@ -151,7 +151,7 @@ def _promoted(call: Call) -> None:
     result = call.outputs[0]
     for operand in call.args:
         if result is not None and isinstance(operand, Tensor) and operand.dim() and operand.dtype != result.dtype:
-            call.take(operand.numel() * result.element_size(), COPY)
+            call.take(operand.numel() * result.element_size())
 
 
 RULES: dict[str, Rule] = {

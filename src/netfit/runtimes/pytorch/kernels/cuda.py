@@ -16,12 +16,10 @@ from netfit.devices.cudnn import Direction
 from netfit.runtimes.pytorch.kernels import common
 from netfit.runtimes.pytorch.kernels.call import Call, Rule, layout_of
 from netfit.runtimes.pytorch.kernels.convolution import Operands
+from netfit.runtimes.pytorch.kernels.roles import KernelRole
 from netfit.units import round_up
 
-CUDNN_WORKSPACE = "cuDNN workspace"
-"""When one cannot be allocated PyTorch tries cuDNN's next plan (`try_plans` in cudnn/Conv_v8.cpp)."""
-
-_ACCUMULATOR = "attention accumulator"
+CUDNN_WORKSPACE = KernelRole.CUDNN_WORKSPACE  # TRANSITION
 _FLOAT = 4
 
 
@@ -51,11 +49,11 @@ def _workspace(call: Call, conv: Operands, direction: Direction) -> None:
     planar = conv.layout == torch.contiguous_format
     if conv.is_depthwise and planar:
         return  # `select_conv_backend` takes PyTorch's own depthwise kernel, which has none.
-    size = cudnn.workspace(_described(conv), direction, call.device)
+    size = cudnn.workspace(_described(conv), direction, call.target.device)
     # On tensor cores the workspace holds channels-last copies, which channels-last operands do not need.
     size = size if planar else Bounded(0, 0, size.likely)
     if size.high:
-        call.briefly(size, CUDNN_WORKSPACE)
+        call.briefly(size, KernelRole.CUDNN_WORKSPACE)
 
 
 def _convolution(call: Call) -> None:
@@ -98,7 +96,10 @@ def _sum_in_tiles(call: Call, tile_rows: int, tile_width: int) -> None:
     call.contiguous(gradient.transpose(1, 2))
     call.output()
     batch, heads, rows, width = query.shape
-    call.take(batch * heads * round_up(rows, tile_rows) * round_up(width, tile_width) * _FLOAT, _ACCUMULATOR)
+    call.take(
+        batch * heads * round_up(rows, tile_rows) * round_up(width, tile_width) * _FLOAT,
+        KernelRole.ATTENTION_ACCUMULATOR,
+    )
 
 
 RULES: dict[str, Rule] = {

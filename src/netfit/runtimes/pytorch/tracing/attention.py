@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from netfit.devices.cudnn.sizes import AMPERE, VOLTA, generation
+from netfit.runtimes.pytorch.kernels.roles import KernelRole
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 
 _FLASH_WIDTH = 256
@@ -69,7 +70,7 @@ def _on_cpu(
     if mask is not None and (mask.requires_grad or mask.dim() not in (2, 4)):
         return NotImplemented
     if _takes_fast_path(recorder) and query.shape == key.shape and not causal:
-        recorder.scratch(query.nbytes // query.shape[-1] * key.shape[2], "attention matrix")
+        recorder.scratch(query.nbytes // query.shape[-1] * key.shape[2], KernelRole.ATTENTION_MATRIX)
     bias = None if mask is None else _additive(mask, query)
     return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, causal, attn_mask=bias)[0]
 

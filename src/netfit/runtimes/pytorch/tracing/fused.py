@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from netfit.bounds import Bounded
+from netfit.runtimes.pytorch.kernels.roles import KernelRole
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 
 LSTM, GRU, PLAIN = 4, 3, 1
@@ -28,9 +29,10 @@ class _Opaque(torch.autograd.Function):
         outputs = tuple(inputs[0].new_empty(shape) for shape in shapes)
         kept = inputs[0].new_empty(reserve.likely, dtype=torch.uint8)
         if buffer := recorder.ledger.buffer(kept):
-            buffer.low, buffer.high, buffer.label = reserve.low, reserve.high, "reserve for the backward pass"
+            buffer.low, buffer.high = reserve.low, reserve.high
+            buffer.role, buffer.label = KernelRole.RESERVE, KernelRole.RESERVE.value
         ctx.save_for_backward(kept, *inputs)
-        ctx.take_scratch = partial(recorder.scratch, scratch, "recurrent workspace")
+        ctx.take_scratch = partial(recorder.scratch, scratch, KernelRole.RECURRENT_WORKSPACE)
         ctx.take_scratch()
         return outputs
 
