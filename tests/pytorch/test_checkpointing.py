@@ -18,8 +18,10 @@ def trained_once(model, inputs):
 
 
 def assert_trains_alike(model, blocks, inputs):
+    """In float64, where summing in another order is far inside the tolerance and any real fault far outside it."""
+    model, inputs = model.double(), inputs.double() if inputs.is_floating_point() else inputs
     recomputing = checkpoint_blocks(copy.deepcopy(model), blocks)
-    torch.testing.assert_close(trained_once(recomputing, inputs), trained_once(model, inputs), rtol=1e-6, atol=1e-10)
+    torch.testing.assert_close(trained_once(recomputing, inputs), trained_once(model, inputs), rtol=1e-9, atol=1e-12)
 
 
 @pytest.mark.parametrize(
