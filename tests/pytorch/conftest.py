@@ -7,5 +7,6 @@ torch = pytest.importorskip("torch")
 def one_thread():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)

@@ -6,7 +6,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import netfit
 from netfit.analysis.job import prepare
-from netfit.runtimes.pytorch.real import RealRun
+from netfit.runtimes.pytorch.real import PyTorchRun
 
 
 def mlp(width=256, depth=3, classes=10):
@@ -93,7 +93,7 @@ def real_peak(module, **settings):
     job = prepare(module, **on_cpu(settings))
 
     def work():
-        run = RealRun(job.model, job.settings)
+        run = PyTorchRun(job.model, job.settings)
         run.load()
         run.step()
         run.step()

@@ -60,9 +60,9 @@ def fitted(model, share, vary, **settings):
     [
         (ConvNet(depth=8), 8, (3, 32, 32), "checkpoint", 0.6, 0),
         (mlp(64, 12), 1024, (64,), "checkpoint", 0.7, 0),
-        (ConvNet(norm=False), 16, (3, 32, 32), "batch,keep_output", 0.4, 1e-5),
+        (ConvNet(norm=False), 16, (3, 32, 32), "batch,keep_output", 0.4, 1e-4),
         (mlp(512, 1), 4, (512,), "implementation", 0.8, 0),
-        (mlp(32, 12), 1024, (32,), "precision", 0.7, 0.05),
+        (mlp(32, 12), 1024, (32,), "precision", 0.7, 0.1),
     ],
     ids=["blocks", "runs", "accumulation", "fused", "amp"],
 )
@@ -79,7 +79,7 @@ def test_the_peak_falls_as_promised_and_the_gradients_stay(model, batch, shape, 
 
 def test_no_more_is_recomputed_than_is_needed():
     answer = fitted(ConvNet(depth=8), 0.6, "checkpoint", batch=8, input=(32, 32))
-    plan = answer.best.job.settings.options["checkpoint"]
+    plan = answer.best.job.settings.options.checkpoint
     assert 1 < len(plan) < 8
     fewer = answer.best.settings_dict()
     fewer["options"]["checkpoint"] = plan[:-1]

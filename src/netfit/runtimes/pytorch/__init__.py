@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from netfit.formats import Model
 from netfit.formats.pytorch import Network
-from netfit.runtimes import Knob, Replay, Runtime, Scale, Settings
+from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale
 from netfit.runtimes.pytorch.findings import findings
 from netfit.runtimes.pytorch.instructions import instructions
 from netfit.runtimes.pytorch.knobs import knobs, scales
 from netfit.runtimes.pytorch.loop import OPTIMIZERS
+from netfit.runtimes.pytorch.options import PyTorchOptions, PyTorchSettings
 from netfit.runtimes.pytorch.pressure import least_needed
+from netfit.runtimes.pytorch.real import PyTorchRun
 from netfit.runtimes.pytorch.recordings import recording_of
 from netfit.runtimes.pytorch.resident import with_context
-from netfit.runtimes.pytorch.settings import OPTIONS, resolve
+from netfit.runtimes.pytorch.settings import resolve
 
 _EXACT = ("weights, gradients and optimizer state", "the size and lifetime of each tensor")
 _MODELLED_ON_GPU = ("the CUDA context", "CUDA's choice of kernels", "cuDNN workspaces", "the allocator's cache")
@@ -28,19 +29,20 @@ _CPU_TOLERANCE = (0.15, 0.25)
 """One program's resident size varies by this much from run to run."""
 
 
-class PyTorch(Runtime[Network, Any]):
+class PyTorch(Runtime[Network, PyTorchOptions]):
     name = "pytorch"
     formats = ("pytorch",)
     devices = ("cuda", "cpu")
     precisions = ("fp32", "fp16", "bf16", "amp", "auto")
     optimizers = (*OPTIMIZERS, "none")
-    options = OPTIONS
+    options = PyTorchOptions
+    runs_for_real = True
     search_replays = 60
 
-    def resolve(self, model: Model[Network], settings: Settings) -> Settings:
+    def resolve(self, model: Model[Network], settings: PyTorchSettings) -> PyTorchSettings:
         return resolve(model.network, settings)
 
-    def replay(self, model: Model[Network], settings: Settings) -> Replay:
+    def replay(self, model: Model[Network], settings: PyTorchSettings) -> Replay:
         recording, on_gpu = recording_of(model.network, settings), settings.device.is_gpu
         return Replay(
             with_context(recording.trace, settings.device) if on_gpu else recording.trace,
@@ -54,14 +56,17 @@ class PyTorch(Runtime[Network, Any]):
             explain=partial(findings, recording, settings),
         )
 
-    def knobs(self, model: Model[Network], settings: Settings) -> Sequence[Knob]:
+    def knobs(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Knob]:
         return knobs(model.network, settings)
 
-    def scales(self, model: Model[Network], settings: Settings) -> Sequence[Scale]:
+    def scales(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Scale]:
         return scales(model.network, settings)
 
-    def instructions(self, model: Model[Network], before: Settings, after: Settings) -> Sequence[str]:
+    def instructions(self, model: Model[Network], before: PyTorchSettings, after: PyTorchSettings) -> Sequence[str]:
         return instructions(model.network, before, after)
+
+    def real_run(self, model: Model[Network], settings: PyTorchSettings) -> RealRun:
+        return PyTorchRun(model, settings)
 
 
 RUNTIME = PyTorch()

@@ -27,7 +27,7 @@ _FLOPS_PER_BYTE = 20
 """Recomputing a byte of output costs about as long as this much arithmetic: a GPU's speed over its bandwidth."""
 
 
-class Block(NamedTuple):
+class CheckpointBlock(NamedTuple):
     name: str
     """As `checkpoint_blocks` takes it."""
     saved: int
@@ -37,7 +37,7 @@ class Block(NamedTuple):
     members: Sequence[str]
 
 
-def find_blocks(template: nn.Module, recording: Recording, batch: int) -> list[Block]:
+def find_blocks(template: nn.Module, recording: Recording, batch: int) -> list[CheckpointBlock]:
     """Blocks that keep something, in the order in which they run."""
     visits = {visit.name: visit for visit in recording.visits}
     kept, work = _by_submodule(recording, batch)
@@ -47,7 +47,7 @@ def find_blocks(template: nn.Module, recording: Recording, batch: int) -> list[B
         saved = sum(kept[member] for member in members) - last.output_bytes
         if first.order is not None and not first.changes_input and saved > 0:
             share = WHOLE_PASS * sum(work[member] for member in members) // work[""]
-            blocks.append(Block(name, saved, share, members))
+            blocks.append(CheckpointBlock(name, saved, share, members))
     return sorted(blocks, key=lambda block: visits[block.members[0]].order or 0)
 
 

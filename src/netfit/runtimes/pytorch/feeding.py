@@ -17,21 +17,20 @@ from netfit.errors import SettingError
 from netfit.formats.pytorch import Feed, Network
 from netfit.formats.pytorch.network import made_up, refusing
 from netfit.formats.pytorch.own import import_object
-from netfit.runtimes import Settings
+from netfit.runtimes.pytorch.options import PyTorchSettings
 
 _INTEGER_INPUT = re.compile(r"(^|_)(ids?|idx|index|indices|tokens?|labels?|positions|attention_mask)$")
 _ELEMENTWISE_LOSS = re.compile(r"mse|l1|huber|bce|binary|kl_?div|poisson|soft_?margin", re.IGNORECASE)
 
 
-def given(settings: Settings, name: str) -> Any:
-    """An option that holds a Python object, or `package.module:name` for one."""
-    value = settings.options.get(name)
+def given(value: Any, name: str) -> Any:
+    """The object in the option `name`, which may hold `package.module:name` for one."""
     return import_object(value, name) if isinstance(value, str) else value
 
 
-def example_data(settings: Settings, name: str) -> Any:
+def example_data(option: Any, name: str) -> Any:
     """The `example` or `target` option, called if it is a function."""
-    value = given(settings, name)
+    value = given(option, name)
     with refusing(f"{name}: the function failed"):
         data = value() if callable(value) else value
     if value is not None and not tensors_in(data):
@@ -48,10 +47,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-def make_feed(network: Network, module: nn.Module, settings: Settings, dtype: torch.dtype, on: torch.device) -> Feed:
+def make_feed(
+    network: Network, module: nn.Module, settings: PyTorchSettings, dtype: torch.dtype, on: torch.device
+) -> Feed:
     assert settings.batch is not None
     assert settings.input is not None
-    if (example := example_data(settings, "example")) is not None:
+    if (example := example_data(settings.options.example, "example")) is not None:
         example = placed(dict(example) if isinstance(example, Mapping) else example, settings.batch, dtype, on)
         if isinstance(example, dict):
             return Feed((), example)
@@ -93,10 +94,10 @@ def _repeated(samples: Tensor, batch: Tensor) -> Tensor:
 class Objective:
     """From a model's output to its loss: the user's function, the head's own, or cross-entropy."""
 
-    def __init__(self, settings: Settings, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, settings: PyTorchSettings, dtype: torch.dtype, device: torch.device) -> None:
         assert settings.batch is not None
-        self.function: Callable[..., Tensor] | None = given(settings, "loss")
-        self.target = placed(example_data(settings, "target"), settings.batch, dtype, device)
+        self.function: Callable[..., Tensor] | None = given(settings.options.loss, "loss")
+        self.target = placed(example_data(settings.options.target, "target"), settings.batch, dtype, device)
 
     def __call__(self, output: Any) -> Tensor:
         if self.function is None:

@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from netfit.memory import Buffer, Category, Timeline
-from netfit.runtimes import Finding, Settings
+from netfit.runtimes import Finding
 from netfit.runtimes.pytorch.kernels.cuda import CUDNN_WORKSPACE
+from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.pressure import least_needed
+from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.runtimes.pytorch.settings import FUSABLE
-from netfit.runtimes.pytorch.tracing import INPUT, OPTIMIZER_STATE, Recording
+from netfit.runtimes.pytorch.tracing import Recording
 from netfit.units import format_names, format_size
 
 _NOTABLE = 0.05
@@ -19,7 +21,7 @@ _NOTABLE = 0.05
 _SOFTMAX = ("softmax output", "safe_softmax output", "attention matrix")
 
 
-def findings(recording: Recording, settings: Settings, timeline: Timeline) -> list[Finding]:
+def findings(recording: Recording, settings: PyTorchSettings, timeline: Timeline) -> list[Finding]:
     fullest = timeline.live_at(timeline.requested.index(max(timeline.requested)))
     found = [
         *_saved_activations(recording, timeline),
@@ -41,7 +43,7 @@ def _saved_activations(recording: Recording, timeline: Timeline) -> Iterator[Fin
         return
     kinds: Counter[str] = Counter()
     for buffer in timeline.live_at(recording.first_backward):
-        if buffer.category is Category.ACTIVATIONS and buffer.label != INPUT:
+        if buffer.category is Category.ACTIVATIONS and buffer.role is not TensorRole.INPUT:
             kinds["the loss" if buffer.layer is None else recording.layers[buffer.layer].kind] += buffer.size
     largest = format_names(f"{kind} ({format_size(size)})" for kind, size in kinds.most_common(3))
     yield Finding(
@@ -53,29 +55,33 @@ def _saved_activations(recording: Recording, timeline: Timeline) -> Iterator[Fin
     )
 
 
-def _optimizer(settings: Settings, held: Sequence[Buffer], fullest: Sequence[Buffer]) -> Iterator[Finding]:
-    state = _total(buffer for buffer in held if buffer.label == OPTIMIZER_STATE)
+def _optimizer(settings: PyTorchSettings, held: Sequence[Buffer], fullest: Sequence[Buffer]) -> Iterator[Finding]:
+    state = _total(buffer for buffer in held if buffer.role is TensorRole.OPTIMIZER_STATE)
     yield Finding(
         "optimizer-state",
         f"{settings.optimizer} keeps {format_size(state)} of state, from the first step's end onwards.",
         state,
         "It does not depend on the batch. Freezing layers, or an optimizer with less state, shrinks it.",
     )
-    temporary = _total(b for b in fullest if b.category is Category.OPTIMIZER and b.label != OPTIMIZER_STATE)
+    temporary = _total(
+        b for b in fullest if b.category is Category.OPTIMIZER and b.role is not TensorRole.OPTIMIZER_STATE
+    )
     yield Finding(
         "optimizer-temporaries",
         f"The most is in use during the optimizer's step, which makes {format_size(temporary)} of temporary tensors.",
         temporary,
         "Pass fused=True to the optimizer."
         if settings.optimizer in FUSABLE
-        else "Pass foreach=False to the optimizer." * bool(settings.options.get("foreach")),
+        else "Pass foreach=False to the optimizer." * bool(settings.options.foreach),
     )
 
 
 def _at_the_peak(fullest: Sequence[Buffer]) -> Iterator[Finding]:
     flowing = (Category.ACTIVATIONS, Category.GRADIENTS)
-    loss = _total(b for b in fullest if b.layer is None and b.category in flowing and b.label != INPUT)
-    loss += _total(b for b in fullest if b.layer is not None and b.label.startswith(("log_softmax", "nll_loss")))
+    loss = _total(b for b in fullest if b.layer is None and b.category in flowing and b.role is not TensorRole.INPUT)
+    loss += _total(
+        b for b in fullest if b.layer is not None and b.role in (TensorRole.LOG_SOFTMAX, TensorRole.LOSS_GRADIENT)
+    )
     yield Finding(
         "loss",
         f"At the peak the loss holds {format_size(loss)}: copies of the scores for every class, and their gradients.",
@@ -98,18 +104,18 @@ def _at_the_peak(fullest: Sequence[Buffer]) -> Iterator[Finding]:
     )
 
 
-def _kept_output(recording: Recording, settings: Settings) -> Iterator[Finding]:
+def _kept_output(recording: Recording, settings: PyTorchSettings) -> Iterator[Finding]:
     size = recording.kept_bytes
-    if settings.options["keep_output"]:
+    if settings.options.keep_output:
         message = f"The last step's output, {format_size(size)}, is still held while the next step runs."
         yield Finding("kept-output", message, size, "Delete it (`del output`) as soon as it has been used.")
 
 
-def _cache(recording: Recording, settings: Settings, timeline: Timeline) -> Iterator[Finding]:
+def _cache(recording: Recording, settings: PyTorchSettings, timeline: Timeline) -> Iterator[Finding]:
     if settings.device.is_gpu:
         peak, least = timeline.peak.likely, least_needed(recording.capacities, timeline).likely
         message = (
-            f"On a roomy card nvidia-smi shows {format_size(peak)}, but the job runs in {format_size(least)}: "
+            f"With memory to spare nvidia-smi shows {format_size(peak)}, but the job runs in {format_size(least)}: "
             "short of memory, PyTorch gives back what it has cached."
         )
         yield Finding("allocator-cache", message, peak - least, replaces=["slack"])

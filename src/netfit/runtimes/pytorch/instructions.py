@@ -6,23 +6,19 @@ import textwrap
 from collections.abc import Iterator, Mapping
 
 from netfit.formats.pytorch import Network
-from netfit.runtimes import Settings
 from netfit.runtimes.pytorch.loop import DTYPES, OPTIMIZERS, optimizer_keywords
+from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.units import format_shape
 
 _WIDTH = 72
 
 
-def instructions(network: Network, before: Settings, after: Settings) -> list[str]:
+def instructions(network: Network, before: PyTorchSettings, after: PyTorchSettings) -> list[str]:
     loop = _training_step(network, before, after) if after.training else _inference(before, after)
     return [*_setup(before, after), *loop]
 
 
-def _differs(before: Settings, after: Settings, *options: str) -> bool:
-    return any(before.options.get(name) != after.options.get(name) for name in options)
-
-
-def _setup(before: Settings, after: Settings) -> Iterator[str]:
+def _setup(before: PyTorchSettings, after: PyTorchSettings) -> Iterator[str]:
     if before.batch != after.batch:
         yield f"batch_size = {after.batch}"
     if before.input != after.input and after.input and not isinstance(after.input, Mapping):
@@ -32,28 +28,28 @@ def _setup(before: Settings, after: Settings) -> Iterator[str]:
             yield f"input_shape = {after.input}  # cut each sample to {format_shape(after.input)}"
     if before.precision != after.precision and after.precision in DTYPES:
         yield f"model.to({DTYPES[after.precision]})  # and the floating-point inputs"
-    if _differs(before, after, "checkpoint"):
-        names = ", ".join(f'"{name}"' for name in after.options.get("checkpoint", ()))
+    if before.options.checkpoint != after.options.checkpoint:
+        names = ", ".join(f'"{name}"' for name in after.options.checkpoint or ())
         yield "netfit.checkpoint_blocks(model, ["
         yield from textwrap.wrap(names, _WIDTH, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
         yield "])"
-    if _differs(before, after, "foreach", "fused") and after.optimizer in OPTIMIZERS:
+    if after.optimizer in OPTIMIZERS and optimizer_keywords(before) != optimizer_keywords(after):
         keywords = ", ".join(f"{name}={value}" for name, value in optimizer_keywords(after).items())
         yield f"optimizer = torch.optim.{OPTIMIZERS[after.optimizer]}(model.parameters(), lr=lr, {keywords})"
 
 
-def _training_step(network: Network, before: Settings, after: Settings) -> Iterator[str]:
-    amp, passes = after.precision == "amp", after.options["accumulate"]
-    if not _differs(before, after, "accumulate", "keep_output") and amp == (before.precision == "amp"):
+def _training_step(network: Network, before: PyTorchSettings, after: PyTorchSettings) -> Iterator[str]:
+    amp, passes, kept = after.precision == "amp", after.options.passes, after.options.keep_output
+    if (amp, passes, kept) == (before.precision == "amp", before.options.passes, before.options.keep_output):
         return
     scaled = amp and after.device.is_gpu
-    if network.has_own_loss() and "loss" not in after.options:
+    if network.has_own_loss() and after.options.loss is None:
         batch, body = "inputs", ["output = model(**inputs)", "loss = output.loss"]
     else:
         batch, body = "(inputs, target)", ["output = model(inputs)", "loss = criterion(output, target)"]
     if amp:
         body = [f'with torch.autocast("{after.device.kind}"):', *(f"    {line}" for line in body)]
-    if not after.options["keep_output"]:
+    if not kept:
         body.append("del output")
     loss = f"loss / {passes}" if passes > 1 else "loss"
     body.append(f"scaler.scale({loss}).backward()" if scaled else f"{f'({loss})' if passes > 1 else loss}.backward()")
@@ -69,6 +65,6 @@ def _training_step(network: Network, before: Settings, after: Settings) -> Itera
     yield from (f"    {line}" for line in (*body, *update))
 
 
-def _inference(before: Settings, after: Settings) -> Iterator[str]:
-    if _differs(before, after, "keep_output"):
+def _inference(before: PyTorchSettings, after: PyTorchSettings) -> Iterator[str]:
+    if before.options.keep_output != after.options.keep_output:
         yield "del output  # before the next call of the model"

@@ -11,9 +11,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from netfit.errors import NetfitError
 from netfit.formats.pytorch import Network
 from netfit.memory import Category
-from netfit.runtimes import Harm, Knob, Scale, Settings, Step
+from netfit.runtimes import Harm, Knob, Scale, Step
 from netfit.runtimes.knobs import divisors
 from netfit.runtimes.pytorch.blocks import WHOLE_PASS, find_blocks
+from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.plans import checkpoint_plans
 from netfit.runtimes.pytorch.recordings import recording_of
 from netfit.runtimes.pytorch.settings import FUSABLE
@@ -36,15 +37,15 @@ _NEGLIGIBLE = 0.002
 _FAR_FROM_FULL = 0.25
 
 
-def knobs(network: Network, settings: Settings) -> list[Knob]:
+def knobs(network: Network, settings: PyTorchSettings) -> list[Knob]:
     """A user's own step decides its passes, its precision and what it keeps, so those are left alone."""
     found = [_implementation(settings), _checkpoint(network, settings)] if settings.training else []
-    if "step" not in settings.options:
+    if settings.options.step is None:
         found += [_micro_batch(network, settings), _keep_output(settings), _precision(settings)]
     return [_if_it_matters(knob, network, settings) for knob in (*found, _input(network, settings)) if knob.steps]
 
 
-def _if_it_matters(knob: Knob, network: Network, settings: Settings) -> Knob:
+def _if_it_matters(knob: Knob, network: Network, settings: PyTorchSettings) -> Knob:
     """A knob that can save nothing to speak of loses its steps: it would double the search, and fit only by luck."""
     recording, budget = recording_of(network, settings), settings.budget or 0
     if knob.name == "keep_output" and recording.kept_bytes < _NEGLIGIBLE * budget:
@@ -65,7 +66,7 @@ def _in_the_update(recording: Recording) -> int:
     return most
 
 
-def scales(network: Network, settings: Settings) -> list[Scale]:
+def scales(network: Network, settings: PyTorchSettings) -> list[Scale]:
     assert settings.batch is not None
     batches = range(min(_least_batch(network, settings), settings.batch), max(_LARGEST_BATCH, settings.batch) + 1)
     found = [Scale("batch", batches, lambda batch: {"batch": batch}, settings.batch, samples=lambda batch: batch)]
@@ -74,16 +75,16 @@ def scales(network: Network, settings: Settings) -> list[Scale]:
     return found
 
 
-def _normalises_batches(network: Network, settings: Settings) -> bool:
-    modules = network.template(settings.options.get("num_classes")).modules()
+def _normalises_batches(network: Network, settings: PyTorchSettings) -> bool:
+    modules = network.template(settings.options.num_classes).modules()
     return settings.training and any(isinstance(each, _BatchNorm) for each in modules)
 
 
-def _least_batch(network: Network, settings: Settings) -> int:
+def _least_batch(network: Network, settings: PyTorchSettings) -> int:
     return 2 if _normalises_batches(network, settings) else 1
 
 
-def _micro_batch(network: Network, settings: Settings) -> Knob:
+def _micro_batch(network: Network, settings: PyTorchSettings) -> Knob:
     batch, least = settings.batch or 1, _least_batch(network, settings)
     sizes = set(divisors(batch))
     if not settings.training:
@@ -91,7 +92,7 @@ def _micro_batch(network: Network, settings: Settings) -> Knob:
     steps = []
     for size in sorted((size for size in sizes if least <= size < batch), reverse=True):
         if settings.training:
-            passes = settings.options["accumulate"] * batch // size
+            passes = settings.options.passes * batch // size
             cost = f"slower: {passes} passes for each update"
             cost += f", and batch norm sees {size} samples at a time" if least > 1 else ""
             # With batch norm a smaller batch changes the gradients, so any recomputation is preferred.
@@ -102,27 +103,27 @@ def _micro_batch(network: Network, settings: Settings) -> Knob:
     return Knob("batch", batch, steps, ordered=True)
 
 
-def _implementation(settings: Settings) -> Knob:
+def _implementation(settings: PyTorchSettings) -> Knob:
     options, steps = settings.options, []
-    if settings.optimizer in FUSABLE and not options["fused"]:
+    if settings.optimizer in FUSABLE and not options.fused:
         changes = {"fused": True, "foreach": False}
         steps.append(Step("fused", changes, Harm.NOTHING, "nothing: the same update, in one kernel"))
-    elif options["foreach"] and settings.optimizer != "none":
+    elif options.foreach and settings.optimizer != "none":
         steps.append(Step("loop", {"foreach": False}, Harm.TIME, "slower: one parameter at a time", _PASS_OVERHEAD))
-    present = "fused" if options["fused"] else "foreach" if options["foreach"] else "loop"
+    present = "fused" if options.fused else "foreach" if options.foreach else "loop"
     return Knob("implementation", present, steps, ordered=True)
 
 
-def _keep_output(settings: Settings) -> Knob:
+def _keep_output(settings: PyTorchSettings) -> Knob:
     step = Step(False, {"keep_output": False}, Harm.NOTHING, "nothing: the output is deleted once it has been used")
-    return Knob("keep_output", True, [step] if settings.options["keep_output"] else [], ordered=True)
+    return Knob("keep_output", True, [step] if settings.options.keep_output else [], ordered=True)
 
 
-def _checkpoint(network: Network, settings: Settings) -> Knob:
+def _checkpoint(network: Network, settings: PyTorchSettings) -> Knob:
     """Plans that save more and more. One that the user gave is left as it is, since blocks may not overlap."""
-    if planned := settings.options.get("checkpoint"):
+    if planned := settings.options.checkpoint:
         return Knob("checkpoint", ",".join(planned), [])
-    template = network.template(settings.options.get("num_classes"))
+    template = network.template(settings.options.num_classes)
     recording = recording_of(network, settings)
     blocks = find_blocks(template, recording, settings.batch or 1)
     steps = []
@@ -135,7 +136,7 @@ def _checkpoint(network: Network, settings: Settings) -> Knob:
     return Knob("checkpoint", "none", steps, ordered=True)
 
 
-def _precision(settings: Settings) -> Knob:
+def _precision(settings: PyTorchSettings) -> Knob:
     half = "fp16" if settings.device.is_gpu else "bf16"
     steps = []
     if settings.training and settings.precision == "fp32":
@@ -145,7 +146,7 @@ def _precision(settings: Settings) -> Knob:
     return Knob("precision", settings.precision, steps)
 
 
-def _input(network: Network, settings: Settings) -> Knob:
+def _input(network: Network, settings: PyTorchSettings) -> Knob:
     shapes = _input_shapes(network, settings)
     smaller = list(takewhile(lambda shape: shape != settings.input, shapes))
     steps = [
@@ -155,10 +156,10 @@ def _input(network: Network, settings: Settings) -> Knob:
     return Knob("input", settings.input, steps, ordered=True)
 
 
-def _input_shapes(network: Network, settings: Settings) -> list[Shape]:
+def _input_shapes(network: Network, settings: PyTorchSettings) -> list[Shape]:
     """The present shape among smaller and larger ones that the model takes, or nothing if it takes no other."""
     shape = settings.input
-    if shape is None or isinstance(shape, Mapping) or "example" in settings.options:
+    if shape is None or isinstance(shape, Mapping) or settings.options.example is not None:
         return []
     # An image's height and width; or a sequence's length, which may come first or last.
     for axes in [(len(shape) - 2, len(shape) - 1)] if len(shape) > 2 else [(axis,) for axis in range(len(shape))]:
@@ -182,8 +183,8 @@ def _scaled(shape: Shape, axes: Sequence[int], longest: int, step: int) -> Shape
     return tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
 
 
-def _takes(network: Network, settings: Settings, shape: Shape) -> bool:
-    mode = settings.mode if "step" in settings.options else "infer"
+def _takes(network: Network, settings: PyTorchSettings, shape: Shape) -> bool:
+    mode = settings.mode if settings.options.step else "infer"
     try:
         recording_of(network, replace(settings, mode=mode, input=shape))
     except NetfitError:

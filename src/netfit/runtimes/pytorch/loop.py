@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from netfit.errors import SettingError
 from netfit.formats.pytorch import Network
-from netfit.runtimes import Settings
 from netfit.runtimes.pytorch.checkpointing import checkpoint_blocks
 from netfit.runtimes.pytorch.feeding import Objective, given, make_feed
+from netfit.runtimes.pytorch.options import PyTorchSettings
 
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop", "adagrad": "Adagrad"}
 """Each one's class in `torch.optim`."""
@@ -27,31 +27,31 @@ def own_dtype(module: nn.Module) -> torch.dtype:
     return next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
 
 
-def converted_dtype(module: nn.Module, settings: Settings) -> torch.dtype | None:
+def converted_dtype(module: nn.Module, settings: PyTorchSettings) -> torch.dtype | None:
     """The type to convert a module to; None if it has that type, so that one of mixed types stays so."""
     wanted = {**DTYPES, "amp": torch.float32}.get(str(settings.precision))
     return None if wanted == own_dtype(module) else wanted
 
 
-def optimizer_keywords(settings: Settings) -> dict[str, Any]:
+def optimizer_keywords(settings: PyTorchSettings) -> dict[str, Any]:
     options = settings.options
-    keywords = {"fused": True} if options["fused"] else {"foreach": options["foreach"]}
-    return {**keywords, "momentum": options["momentum"]} if options.get("momentum") else keywords
+    keywords = {"fused": True} if options.fused else {"foreach": options.foreach}
+    return {**keywords, "momentum": options.momentum} if options.momentum else keywords
 
 
 class Loop:
     """A module already on `device`, with its inputs and optimizer."""
 
-    def __init__(self, network: Network, module: nn.Module, settings: Settings, device: torch.device) -> None:
+    def __init__(self, network: Network, module: nn.Module, settings: PyTorchSettings, device: torch.device) -> None:
         self.settings, self.device = settings, device
-        self.module = checkpoint_blocks(module.train(settings.training), settings.options.get("checkpoint", ()))
-        for name in settings.options.get("freeze", ()):
+        self.module = checkpoint_blocks(module.train(settings.training), settings.options.checkpoint or ())
+        for name in settings.options.freeze or ():
             module.get_submodule(name).requires_grad_(False)
         self.feed = make_feed(network, module, settings, own_dtype(module), device)
         self.objective = Objective(settings, own_dtype(module), device)
-        self.own_step: Callable[..., Any] | None = given(settings, "step")
+        self.own_step: Callable[..., Any] | None = given(settings.options.step, "step")
         self.optimizer: torch.optim.Optimizer | None = None
-        self.passes: int = settings.options.get("accumulate", 1)
+        self.passes: int = settings.options.passes
         self._kept: Any = None
 
     def make_optimizer(self) -> None:
@@ -94,7 +94,7 @@ class Loop:
         return output
 
     def _keep(self, output: Any) -> None:
-        self._kept = output if self.settings.options["keep_output"] else None
+        self._kept = output if self.settings.options.keep_output else None
 
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type) if self.settings.precision == "amp" else nullcontext()

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from netfit.memory import Category
-from netfit.runtimes.pytorch.blocks import Block
-from netfit.runtimes.pytorch.tracing import PARAMETER_GRADIENTS, Recording
+from netfit.runtimes.pytorch.blocks import CheckpointBlock
+from netfit.runtimes.pytorch.roles import TensorRole
+from netfit.runtimes.pytorch.tracing import Recording
 
 _LEVELS = 64
 """The most plans, unless there are more blocks: those near the budget each cost the search a replay."""
@@ -19,28 +20,30 @@ _GRAINS = 256
 """Savings closer than this fraction of the whole count as equal."""
 
 
-class Plan(NamedTuple):
+class CheckpointPlan(NamedTuple):
     work: int
     blocks: tuple[int, ...]
     saved: int
 
 
-def checkpoint_plans(blocks: Sequence[Block], recording: Recording) -> list[Plan]:
+def checkpoint_plans(blocks: Sequence[CheckpointBlock], recording: Recording) -> list[CheckpointPlan]:
     """From the least work to all the blocks, each lowering the peak but perhaps the last."""
     if not blocks:
         return []
     peaks = _peaks_without_a_plan(blocks, recording)
-    whole = Plan(sum(each.work for each in blocks), tuple(range(len(blocks))), sum(each.saved for each in blocks))
+    whole = CheckpointPlan(
+        sum(each.work for each in blocks), tuple(range(len(blocks))), sum(each.saved for each in blocks)
+    )
     peak, lowest = max(peaks), _peak(whole, blocks, peaks)
     step = max((peak - lowest) // max(_LEVELS, len(blocks) + 1), 1)
-    plans: list[Plan] = []
+    plans: list[CheckpointPlan] = []
     while peak > lowest and (plan := _cheapest(blocks, peaks, max(peak - step, lowest), whole.saved // _GRAINS)):
         plans = [*(each for each in plans if each.work < plan.work), plan]
         peak = _peak(plan, blocks, peaks)
     return plans if whole in plans else [*plans, whole]
 
 
-def _peak(plan: Plan, blocks: Sequence[Block], peaks: Sequence[int]) -> int:
+def _peak(plan: CheckpointPlan, blocks: Sequence[CheckpointBlock], peaks: Sequence[int]) -> int:
     most = saved = 0
     for index, peak in enumerate(peaks):
         most = max(most, peak - saved)
@@ -48,11 +51,15 @@ def _peak(plan: Plan, blocks: Sequence[Block], peaks: Sequence[int]) -> int:
     return most
 
 
-def _cheapest(blocks: Sequence[Block], peaks: Sequence[int], target: int, grain: int) -> Plan | None:
+def _cheapest(
+    blocks: Sequence[CheckpointBlock], peaks: Sequence[int], target: int, grain: int
+) -> CheckpointPlan | None:
     """Of equal plans, the one with the earliest blocks."""
-    plans = [Plan(0, (), 0)]
+    plans = [CheckpointPlan(0, (), 0)]
     for index, block in enumerate(blocks):
-        plans += [Plan(plan.work + block.work, (*plan.blocks, index), plan.saved + block.saved) for plan in plans]
+        plans += [
+            CheckpointPlan(plan.work + block.work, (*plan.blocks, index), plan.saved + block.saved) for plan in plans
+        ]
         enough = sorted(plan for plan in plans if peaks[index + 1] - plan.saved <= target)
         plans = enough[:1]
         for plan in enough[1:]:
@@ -61,7 +68,7 @@ def _cheapest(blocks: Sequence[Block], peaks: Sequence[int], target: int, grain:
     return plans[0] if plans else None
 
 
-def _peaks_without_a_plan(blocks: Sequence[Block], recording: Recording) -> list[int]:
+def _peaks_without_a_plan(blocks: Sequence[CheckpointBlock], recording: Recording) -> list[int]:
     """The most that grows with the batch, while the backward pass is at each block, and last before it reaches any."""
     names = {member: index for index, block in enumerate(blocks) for member in block.members}
     owners: dict[int | None, int] = {}
@@ -72,7 +79,10 @@ def _peaks_without_a_plan(blocks: Sequence[Block], recording: Recording) -> list
             owners[position] = names[name]
     peaks, live, reached = [0] * (len(blocks) + 1), 0, len(blocks)
     for moment, buffer, change in recording.trace.changes():
-        if buffer.category not in (Category.ACTIVATIONS, Category.GRADIENTS) or buffer.label == PARAMETER_GRADIENTS:
+        if (
+            buffer.category not in (Category.ACTIVATIONS, Category.GRADIENTS)
+            or buffer.role is TensorRole.PARAMETER_GRADIENTS
+        ):
             continue
         live += change
         if moment > (recording.first_backward or 0) and change > 0:

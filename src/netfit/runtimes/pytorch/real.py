@@ -10,29 +10,26 @@ from netfit.errors import SettingError
 from netfit.formats import Model
 from netfit.formats.pytorch import Network
 from netfit.formats.pytorch.network import refusing
-from netfit.runtimes import Settings
+from netfit.runtimes import RealRun
 from netfit.runtimes.pytorch.loop import Loop, converted_dtype
+from netfit.runtimes.pytorch.options import PyTorchSettings
 
 
-def import_libraries() -> None:
-    """Import what an estimate's baseline counts: optimizers and the model libraries all load PyTorch's compiler."""
-    importlib.import_module("torch._dynamo")
-
-
-class RealRun:
+class PyTorchRun(RealRun):
     """The loop that an estimate traces, with real weights. `settings` are resolved."""
 
-    def __init__(self, model: Model[Network], settings: Settings) -> None:
+    def __init__(self, model: Model[Network], settings: PyTorchSettings) -> None:
+        importlib.import_module("torch._dynamo")  # Optimizers and model libraries load it, so the baseline counts it.
         self.network, self.settings = model.network, settings
         self.device = torch.device("cuda" if settings.device.is_gpu else "cpu")
         if settings.device.is_gpu and not torch.cuda.is_available():
             raise SettingError("device: PyTorch finds no CUDA GPU on this machine; use --device cpu")
 
     def load(self) -> None:
-        if threads := self.settings.options.get("threads"):
+        if threads := self.settings.options.threads:
             torch.set_num_threads(threads)
         with refusing(f"{self.network.name} could not be loaded"):
-            module = self.network.build(self.settings.options.get("num_classes"))
+            module = self.network.build(self.settings.options.num_classes)
             module.to(device=self.device, dtype=converted_dtype(module, self.settings))
             self.loop = Loop(self.network, module, self.settings, self.device)
             self.loop.make_optimizer()

@@ -9,16 +9,16 @@ from weakref import WeakKeyDictionary
 
 from netfit.devices import Device
 from netfit.formats.pytorch import Network
-from netfit.runtimes import Settings
+from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.tracing import Recording, record
 
 _EVENTS_KEPT = 400_000
 """About 50 MiB, or a whole search of a network of some hundred layers."""
 
-_recent: WeakKeyDictionary[Network, dict[Hashable, tuple[Settings, Recording]]] = WeakKeyDictionary()
+_recent: WeakKeyDictionary[Network, dict[Hashable, tuple[PyTorchSettings, Recording]]] = WeakKeyDictionary()
 
 
-def recording_of(network: Network, settings: Settings) -> Recording:
+def recording_of(network: Network, settings: PyTorchSettings) -> Recording:
     recent = _recent.setdefault(network, {})
     settings = replace(settings, device=_generation_of(settings.device))
     key = _key(settings)
@@ -35,9 +35,9 @@ def _generation_of(device: Device) -> Device:
     return Device(device.kind, device.kind, compute_capability=capability, profile=device.profile)
 
 
-def _key(settings: Settings) -> Hashable:
+def _key(settings: PyTorchSettings) -> Hashable:
     shape = tuple(settings.input.items()) if isinstance(settings.input, Mapping) else settings.input
-    options = frozenset((name, _identity(value)) for name, value in settings.options.items())
+    options = frozenset((name, _identity(value)) for name, value in settings.options.to_dict().items())
     return settings.device, settings.mode, settings.batch, shape, settings.precision, settings.optimizer, options
 
 

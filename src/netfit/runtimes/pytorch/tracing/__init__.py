@@ -16,21 +16,19 @@ from netfit.formats.pytorch import Network
 from netfit.formats.pytorch.network import summary, undisturbed
 from netfit.formats.pytorch.weightless import META, copy_with
 from netfit.memory import Category, Phase, Trace
-from netfit.runtimes import Layer, Settings
+from netfit.runtimes import Layer
 from netfit.runtimes.pytorch import resident
 from netfit.runtimes.pytorch.feeding import tensors_in
 from netfit.runtimes.pytorch.loop import Loop, converted_dtype
+from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.pressure import Capacities, find_capacities
+from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.runtimes.pytorch.tracing.choices import choosing_for
 from netfit.runtimes.pytorch.tracing.dependent import model_line
 from netfit.runtimes.pytorch.tracing.layers import LayerWatch, Visit
+from netfit.runtimes.pytorch.tracing.meta_copies import MetaCopies, running_user_code
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
-from netfit.runtimes.pytorch.tracing.twins import Twins, running_user_code
 from netfit.units import format_names, format_value
-
-INPUT = "input"
-PARAMETER_GRADIENTS = "gradients of parameters"
-OPTIMIZER_STATE = "optimizer state"
 
 _MOST_PASSES = 2
 """With accumulation, every pass after the second allocates as the second does."""
@@ -58,11 +56,15 @@ class Recording:
         """Activations that the first step leaves to the second."""
         moment = self.trace.phase_span(Phase.STEADY).start
         live = (buffer for buffer in self.trace.buffers if buffer.start < moment <= buffer.end)
-        return sum(buffer.size for buffer in live if buffer.category is Category.ACTIVATIONS and buffer.label != INPUT)
+        return sum(
+            buffer.size
+            for buffer in live
+            if buffer.category is Category.ACTIVATIONS and buffer.role is not TensorRole.INPUT
+        )
 
 
-def record(network: Network, settings: Settings) -> Recording:
-    template = network.template(settings.options.get("num_classes"))
+def record(network: Network, settings: PyTorchSettings) -> Recording:
+    template = network.template(settings.options.num_classes)
     recorder = Recorder(resident.new_trace(settings.device), settings)
     explaining = _explaining(network, settings, recorder)
     with undisturbed(), _without_collections(), explaining, recorder, choosing_for(recorder):
@@ -80,10 +82,10 @@ def record(network: Network, settings: Settings) -> Recording:
     )
 
 
-def _run(network: Network, template: nn.Module, settings: Settings, recorder: Recorder) -> Loop:
-    twins = Twins(recorder, converted_dtype(template, settings))
+def _run(network: Network, template: nn.Module, settings: PyTorchSettings, recorder: Recorder) -> Loop:
+    copies = MetaCopies(recorder, converted_dtype(template, settings))
     with resident.moving_to(settings.device, template, recorder.trace):
-        module = copy_with(template, twins)
+        module = copy_with(template, copies)
     for each in module.modules():
         if isinstance(each, nn.TransformerEncoder):
             each.use_nested_tensor = False  # Leaving out padding saves nothing on a batch of full sequences.
@@ -91,13 +93,11 @@ def _run(network: Network, template: nn.Module, settings: Settings, recorder: Re
     loop = Loop(network, module, settings, META)
     loop.passes = min(loop.passes, _MOST_PASSES)
     _make_optimizer(loop, recorder)
-    _relabel(recorder, tensors_in(loop.feed), None, INPUT)
+    _assign(recorder, tensors_in(loop.feed), None, TensorRole.INPUT)
     runs_user_code = network.runs_user_code or loop.own_step or loop.objective.function
     for phase in (Phase.FIRST_RUN, Phase.STEADY):
         recorder.trace.begin(phase)
-        if not settings.training:
-            recorder.restart_blas()
-        with running_user_code(twins) if runs_user_code else nullcontext():
+        with running_user_code(copies) if runs_user_code else nullcontext():
             loop.step()
         gc.collect(0)
         recorder.ledger.settle()
@@ -127,18 +127,19 @@ def _assign_state(recorder: Recorder, loop: Loop) -> None:
         parameters = [each for each in parameters if not nn.parameter.is_lazy(each)]
         seen.update(parameters)
         recorder.layers.visits[layer].parameters = sum(each.numel() for each in parameters)
-        _relabel(recorder, parameters, layer, "parameters", Category.WEIGHTS)
-        _relabel(recorder, tensors_in(module._buffers), layer, "buffers", Category.WEIGHTS)
-        _relabel(recorder, tensors_in([each.grad for each in parameters]), layer, PARAMETER_GRADIENTS)
-        _relabel(recorder, tensors_in([state.get(each) for each in parameters]), layer, OPTIMIZER_STATE)
+        _assign(recorder, parameters, layer, TensorRole.PARAMETERS, Category.WEIGHTS)
+        _assign(recorder, tensors_in(module._buffers), layer, TensorRole.BUFFERS, Category.WEIGHTS)
+        _assign(recorder, tensors_in([each.grad for each in parameters]), layer, TensorRole.PARAMETER_GRADIENTS)
+        _assign(recorder, tensors_in([state.get(each) for each in parameters]), layer, TensorRole.OPTIMIZER_STATE)
 
 
-def _relabel(
-    recorder: Recorder, tensors: Sequence[Tensor], layer: int | None, label: str, category: Category | None = None
+def _assign(
+    recorder: Recorder, tensors: Sequence[Tensor], layer: int | None, role: TensorRole, category: Category | None = None
 ) -> None:
     for tensor in tensors:
         if buffer := recorder.ledger.buffer(tensor):
-            buffer.layer, buffer.label, buffer.category = layer, label, category or buffer.category
+            buffer.layer, buffer.label, buffer.role = layer, role.value, role
+            buffer.category = category or buffer.category
 
 
 def _layers(recorder: Recorder, batch: int) -> list[Layer]:
@@ -167,7 +168,7 @@ def _without_collections() -> Iterator[None]:
 
 
 @contextmanager
-def _explaining(network: Network, settings: Settings, recorder: Recorder) -> Iterator[None]:
+def _explaining(network: Network, settings: PyTorchSettings, recorder: Recorder) -> Iterator[None]:
     try:
         yield
     except NetfitError:
@@ -180,7 +181,7 @@ def _explaining(network: Network, settings: Settings, recorder: Recorder) -> Ite
             place += f" at {line}"
         shape = format_value(settings.input or ())
         remedy = "Check --input and --batch, or pass real inputs as the option `example`"
-        own = [f"`{name}`" for name in ("loss", "target", "step") if name in settings.options]
+        own = [f"`{name}`" for name in ("loss", "target", "step") if name in settings.options.to_dict()]
         if own and not layer:
             remedy = f"Check your {format_names(own)}, and --input"
         raise SettingError(

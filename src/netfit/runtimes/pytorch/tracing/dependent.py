@@ -41,9 +41,8 @@ _NOT_THE_MODELS = (
 
 
 class Assumptions:
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self.selected: float | None = options.get("selected")
-        self.item: float | None = options.get("item")
+    def __init__(self, selected: float | None, item: float | None) -> None:
+        self.selected, self.item = selected, item
         self.made: dict[str, None] = {}
         """A sentence for each assumption that was used."""
 

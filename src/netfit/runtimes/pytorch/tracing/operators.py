@@ -11,10 +11,18 @@ import torch
 from torch import Tensor
 
 from netfit.runtimes.pytorch.kernels.common import MATRIX_PRODUCTS
+from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.runtimes.pytorch.tracing.dependent import READS, SELECTIONS
 
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh"})
 _BLAS = frozenset({*MATRIX_PRODUCTS, "mv", "addmv", "dot", "_grouped_mm"})
+_ROLES = {
+    **dict.fromkeys(("_softmax", "_safe_softmax"), TensorRole.SOFTMAX),
+    "_log_softmax": TensorRole.LOG_SOFTMAX,
+    **dict.fromkeys(
+        ("_log_softmax_backward_data", "nll_loss_backward", "nll_loss2d_backward"), TensorRole.LOSS_GRADIENT
+    ),
+}
 
 
 class Effect(Enum):
@@ -45,7 +53,7 @@ def describe(func: Any) -> Operator:
     return Operator(
         name,
         _effect(func, name),
-        f"{name.strip('_').removeprefix('native_')} output",
+        _ROLES.get(name) or f"{name.strip('_').removeprefix('native_')} output",
         func.namespace == "aten" and func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd),
         torch.Tag.pointwise in func.tags,
         torch.Tag.nondeterministic_seeded not in func.tags,

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from netfit.bounds import Bounded
 from netfit.devices import Device
 from netfit.devices.context import cublas_workspace
 from netfit.formats.pytorch.weightless import META, Interceptor, is_small, on_meta
-from netfit.memory import Buffer, Category, Trace
-from netfit.runtimes import Settings
+from netfit.memory import Buffer, Category, Role, Trace
 from netfit.runtimes.pytorch.feeding import tensors_in
 from netfit.runtimes.pytorch.kernels import Layout, Plan, make_plan, plan_for
 from netfit.runtimes.pytorch.kernels.call import Action
+from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.resident import CodePages, weights_pool
 from netfit.runtimes.pytorch.tracing.dependent import Assumptions, is_mask
 from netfit.runtimes.pytorch.tracing.layers import LayerWatch
@@ -41,13 +40,13 @@ def _plans(_device: Device, _threads: int, _default_dtype: torch.dtype) -> dict[
 
 
 class Recorder(Interceptor):
-    def __init__(self, trace: Trace, settings: Settings) -> None:
+    def __init__(self, trace: Trace, settings: PyTorchSettings) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace, self.device = trace, settings.device
-        self.threads: int = settings.options.get("threads", 1)
+        self.threads: int = settings.options.threads or 1
         self.values = Values()
         self.ledger = Ledger(trace, self.values, weights_pool(self.device))
-        self.assumptions = Assumptions(settings.options)
+        self.assumptions = Assumptions(settings.options.selected, settings.options.item)
         self.code = CodePages(trace, self.device)
         self.layers = LayerWatch(torch.nn.Module())
         self.category = Category.ACTIVATIONS
@@ -72,7 +71,7 @@ class Recorder(Interceptor):
     def running_layer(self) -> str | None:
         return self.layers.visits[self.layers.running[-1]].title if self.layers.running else None
 
-    def scratch(self, size: Any, label: str) -> None:
+    def scratch(self, size: Any, label: Role | str) -> None:
         """Memory that a fused kernel takes and gives back."""
         self.ledger.settle()
         self.trace.briefly(size, Category.WORKSPACE, self.layers.owner(_current_node()), label)
@@ -215,16 +214,6 @@ class Recorder(Interceptor):
         in_backward = _current_node() is not None
         if self.device.is_gpu and in_backward not in self._blas:
             self._blas[in_backward] = self.trace.alloc(cublas_workspace(self.device), Category.WORKSPACE, None, _BLAS)
-
-    def restart_blas(self) -> None:
-        """Let a forward pass repeat the first, which takes cuBLAS's workspace only at its first matrix product.
-
-        Published figures for inference are of one pass. A later pass really holds the workspace from its start, so
-        the top of the range keeps it.
-        """
-        if workspace := self._blas.pop(False, None):
-            self.trace.free(workspace)
-            self.trace.alloc(Bounded(0, 0, workspace.size), Category.WORKSPACE, None, _BLAS)
 
 
 def _worth_knowing(operator: Operator, outputs: Sequence[Tensor]) -> bool:

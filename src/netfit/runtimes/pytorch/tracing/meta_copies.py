@@ -1,4 +1,4 @@
-"""Meta twins of a user's tensors, so that a trace never runs, changes or copies the real ones."""
+"""Meta copies of a user's tensors, so that a trace never runs, changes or copies the real ones."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from netfit.memory import Category
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 
 
-class Twins:
+class MetaCopies:
     def __init__(self, recorder: Recorder, dtype: torch.dtype | None) -> None:
         self.recorder, self.dtype = recorder, dtype
         self._made: dict[int, tuple[Tensor, Tensor]] = {}
@@ -29,45 +29,49 @@ class Twins:
     def __call__(self, tensor: Tensor) -> Tensor:
         if tensor not in self:
             category, self.recorder.category = self.recorder.category, Category.WEIGHTS
-            self._made[id(tensor)] = tensor, self._twin(tensor)
+            self._made[id(tensor)] = tensor, self._copy(tensor)
             self.recorder.category = category
         return self._made[id(tensor)][1]
 
-    def _twin(self, tensor: Tensor) -> Tensor:
+    def _copy(self, tensor: Tensor) -> Tensor:
         dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
         if nn.parameter.is_lazy(tensor):
             return lazy_like(tensor, META, dtype)
         if not isinstance(tensor, nn.Parameter):
             return tensor.detach().to(META, dtype, copy=True)
-        twin = nn.Parameter(torch.empty_like(tensor.detach(), dtype=dtype, device=META), tensor.requires_grad)
-        vars(twin).update(vars(tensor))
-        return twin
+        copy = nn.Parameter(torch.empty_like(tensor.detach(), dtype=dtype, device=META), tensor.requires_grad)
+        vars(copy).update(vars(tensor))
+        return copy
 
 
 @contextmanager
-def running_user_code(twins: Twins) -> Iterator[None]:
-    """Swap the user's tensors for twins, wait for no GPU, and keep meta tensors out of the user's own optimizer."""
+def running_user_code(copies: MetaCopies) -> Iterator[None]:
+    """Swap the user's tensors for copies, wait for no GPU, and keep meta tensors out of the user's own optimizer."""
     thread, synchronize = threading.get_ident(), torch.cuda.synchronize
 
     def guard(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         parameters = (each for group in optimizer.param_groups for each in group["params"])
-        if threading.get_ident() == thread and any(each in twins for each in parameters):
+        if threading.get_ident() == thread and any(each in copies for each in parameters):
             raise SettingError("step: it would change your own optimizer; use the model and optimizer that it is given")
 
     def wait(*args: Any, **kwargs: Any) -> None:
         if threading.get_ident() != thread:
             synchronize(*args, **kwargs)
 
-    with register_optimizer_step_pre_hook(guard), mock.patch.object(torch.cuda, "synchronize", wait), _OnTwins(twins):
+    with (
+        register_optimizer_step_pre_hook(guard),
+        mock.patch.object(torch.cuda, "synchronize", wait),
+        _OnMetaCopies(copies),
+    ):
         yield
 
 
-class _OnTwins(WithoutCuda):
+class _OnMetaCopies(WithoutCuda):
     """For a user's code, which may name a device, or reach real tensors through a closure or a global."""
 
-    def __init__(self, twins: Twins) -> None:
+    def __init__(self, copies: MetaCopies) -> None:
         super().__init__(META)
-        self.twins = twins
+        self.copies = copies
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -76,21 +80,21 @@ class _OnTwins(WithoutCuda):
             args, kwargs = map_tensors(self._swapped, (args, kwargs))
         if func is Tensor.numpy and args[0].is_meta:
             return args[0].detach().to(HOST).numpy()
-        if not self.twins.recorder.device.is_gpu and func in (Tensor.cpu, Tensor.to) and not self._stays_real(args[0]):
+        if not self.copies.recorder.device.is_gpu and func in (Tensor.cpu, Tensor.to) and not self._stays_real(args[0]):
             args = [META if isinstance(each, str | torch.device) else each for each in args]
             func = Tensor.to if func is Tensor.to else lambda tensor, **_: tensor
         return super().__torch_function__(func, types, args, kwargs)
 
     def _stays_real(self, tensor: Tensor) -> bool:
         """Known integers, such as the lengths of sequences, are wanted on the host for their values."""
-        return not tensor.is_floating_point() and self.twins.recorder.values.knows(tensor)
+        return not tensor.is_floating_point() and self.copies.recorder.values.knows(tensor)
 
     def _holds_foreign(self, value: Any) -> bool:
         if isinstance(value, Tensor):
-            return value in self.twins or not (
+            return value in self.copies or not (
                 value.is_meta or (is_small(value) and not isinstance(value, nn.Parameter))
             )
         return type(value) in (list, tuple) and any(map(self._holds_foreign, value))
 
     def _swapped(self, tensor: Tensor) -> Tensor:
-        return self.twins(tensor) if self._holds_foreign(tensor) else tensor
+        return self.copies(tensor) if self._holds_foreign(tensor) else tensor

@@ -1,0 +1,14 @@
+"""The tensors that findings and checkpoint plans tell apart."""
+
+from netfit.memory import Role
+
+
+class TensorRole(Role):
+    INPUT = "input"
+    PARAMETERS = "parameters"
+    BUFFERS = "buffers"
+    PARAMETER_GRADIENTS = "gradients of parameters"
+    OPTIMIZER_STATE = "optimizer state"
+    SOFTMAX = "softmax output"
+    LOG_SOFTMAX = "log_softmax output"
+    LOSS_GRADIENT = "gradient of the loss"
