@@ -115,5 +115,5 @@ def test_no_other_plan_that_fits_recomputes_less(widths):
     for budget in {top + (1 << 20) for top in tops.values()}:
         answer = netfit.fit(job.model, budget=budget, vary="checkpoint", **settings)
         assert answer.fits
-        chosen = answer.best.job.settings.options.get("checkpoint", ())
+        chosen = answer.best.job.settings.options.checkpoint or ()
         assert work(chosen) == min(work(plan) for plan, top in tops.items() if top <= budget)

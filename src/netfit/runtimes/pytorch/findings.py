@@ -78,10 +78,8 @@ def _optimizer(settings: PyTorchSettings, held: Sequence[Buffer], fullest: Seque
 
 def _at_the_peak(fullest: Sequence[Buffer]) -> Iterator[Finding]:
     flowing = (Category.ACTIVATIONS, Category.GRADIENTS)
-    loss = _total(b for b in fullest if b.layer is None and b.category in flowing and b.role is not TensorRole.INPUT)
-    loss += _total(
-        b for b in fullest if b.layer is not None and b.role in (TensorRole.LOG_SOFTMAX, TensorRole.LOSS_GRADIENT)
-    )
+    outside = (b for b in fullest if b.layer is None and b.category in flowing and b.role is not TensorRole.INPUT)
+    loss = _total({*outside, *(b for b in fullest if b.role in (TensorRole.LOG_SOFTMAX, TensorRole.LOSS_GRADIENT))})
     yield Finding(
         "loss",
         f"At the peak the loss holds {format_size(loss)}: copies of the scores for every class, and their gradients.",

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import takewhile
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -19,14 +18,19 @@ from netfit.runtimes.pytorch.plans import checkpoint_plans
 from netfit.runtimes.pytorch.recordings import recording_of
 from netfit.runtimes.pytorch.settings import FUSABLE
 from netfit.runtimes.pytorch.tracing import Recording
+from netfit.runtimes.size_knobs import (
+    MOST_TOKENS,
+    PIXEL_STEP,
+    TOKEN_STEP,
+    batch_knob,
+    batch_scale,
+    input_knob,
+    input_scale,
+    scaled,
+)
 from netfit.shapes import Shape
-from netfit.units import format_shape
 
-_LARGEST_BATCH = 1 << 16
 _LARGEST_SIDE = 1 << 13
-_LONGEST_SEQUENCE = 1 << 17
-_SIZE_STEP = 32
-"""Most image networks halve their input five times."""
 
 # Rough shares of a step's time. They only rank the changes that cost time against each other.
 _PASS_OVERHEAD = 0.05
@@ -68,10 +72,9 @@ def _in_the_update(recording: Recording) -> int:
 
 def scales(network: Network, settings: PyTorchSettings) -> list[Scale]:
     assert settings.batch is not None
-    batches = range(min(_least_batch(network, settings), settings.batch), max(_LARGEST_BATCH, settings.batch) + 1)
-    found = [Scale("batch", batches, lambda batch: {"batch": batch}, settings.batch, samples=lambda batch: batch)]
+    found = [batch_scale(settings.batch, _least_batch(network, settings))]
     if shapes := _input_shapes(network, settings):
-        found.append(Scale("input", shapes, lambda shape: {"input": shape}, settings.input))
+        found.append(input_scale(settings.input, shapes))
     return found
 
 
@@ -86,20 +89,16 @@ def _least_batch(network: Network, settings: PyTorchSettings) -> int:
 
 def _micro_batch(network: Network, settings: PyTorchSettings) -> Knob:
     batch, least = settings.batch or 1, _least_batch(network, settings)
-    sizes = set(divisors(batch))
     if not settings.training:
-        sizes |= {batch >> halvings for halvings in range(batch.bit_length())}
+        return batch_knob(batch_scale(batch), divisors(batch), "slower: {size} at a time")
     steps = []
-    for size in sorted((size for size in sizes if least <= size < batch), reverse=True):
-        if settings.training:
-            passes = settings.options.passes * batch // size
-            cost = f"slower: {passes} passes for each update"
-            cost += f", and batch norm sees {size} samples at a time" if least > 1 else ""
-            # With batch norm a smaller batch changes the gradients, so any recomputation is preferred.
-            slowdown = _PASS_OVERHEAD * (batch // size - 1) + (least > 1)
-            steps.append(Step(size, {"batch": size, "accumulate": passes}, Harm.TIME, cost, slowdown))
-        else:
-            steps.append(Step(size, {"batch": size}, Harm.TIME, f"slower: {size} at a time"))
+    for size in (size for size in divisors(batch)[::-1] if least <= size < batch):
+        passes = settings.options.passes * batch // size
+        cost = f"slower: {passes} passes for each update"
+        cost += f", and batch norm sees {size} samples at a time" if least > 1 else ""
+        # With batch norm a smaller batch changes the gradients, so any recomputation is preferred.
+        slowdown = _PASS_OVERHEAD * (batch // size - 1) + (least > 1)
+        steps.append(Step(size, {"batch": size, "accumulate": passes}, Harm.TIME, cost, slowdown))
     return Knob("batch", batch, steps, ordered=True)
 
 
@@ -147,13 +146,8 @@ def _precision(settings: PyTorchSettings) -> Knob:
 
 
 def _input(network: Network, settings: PyTorchSettings) -> Knob:
-    shapes = _input_shapes(network, settings)
-    smaller = list(takewhile(lambda shape: shape != settings.input, shapes))
-    steps = [
-        Step(shape, {"input": shape}, Harm.RESOLUTION, f"each sample is cut down to {format_shape(shape)}")
-        for shape in reversed(smaller)
-    ]
-    return Knob("input", settings.input, steps, ordered=True)
+    scale = input_scale(settings.input, _input_shapes(network, settings))
+    return input_knob(scale, cost="each sample is cut down to {shape}")
 
 
 def _input_shapes(network: Network, settings: PyTorchSettings) -> list[Shape]:
@@ -164,23 +158,14 @@ def _input_shapes(network: Network, settings: PyTorchSettings) -> list[Shape]:
     # An image's height and width; or a sequence's length, which may come first or last.
     for axes in [(len(shape) - 2, len(shape) - 1)] if len(shape) > 2 else [(axis,) for axis in range(len(shape))]:
         present = max(shape[axis] for axis in axes)
-        step = _SIZE_STEP if present > 2 * _SIZE_STEP else _SIZE_STEP // 4
-        most = _LARGEST_SIDE if len(axes) > 1 else network.longest_sequence() or _LONGEST_SEQUENCE
-        shapes = [_scaled(shape, axes, size, step) for size in sorted({present, *range(step, most + 1, step)})]
+        step = PIXEL_STEP if present > 2 * PIXEL_STEP else TOKEN_STEP
+        most = _LARGEST_SIDE if len(axes) > 1 else network.longest_sequence() or MOST_TOKENS
+        shapes = [scaled(shape, axes, size, step) for size in sorted({present, *range(step, most + 1, step)})]
         here = shapes.index(shape)
         if any(_takes(network, settings, other) for other in shapes[here + 1 : here + 2] or shapes[here - 1 : here]):
             least = next((i for i in range(min(here, 4)) if _takes(network, settings, shapes[i])), min(here, 4))
             return shapes[least:]
     return []
-
-
-def _scaled(shape: Shape, axes: Sequence[int], longest: int, step: int) -> Shape:
-    """With the longest of `axes` made `longest`, and the other in proportion."""
-    present = max(shape[axis] for axis in axes)
-    if longest == present:
-        return shape
-    sizes = {axis: max(round(shape[axis] * longest / present / step), 1) * step for axis in axes}
-    return tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
 
 
 def _takes(network: Network, settings: PyTorchSettings, shape: Shape) -> bool:
