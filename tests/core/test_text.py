@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from netfit.errors import FileError
-from netfit.formats.text import TextFile, find_encoding, read_text, with_lf
+from netfit.text import TextFile, find_encoding, read_text, with_lf
 
 TEXT = "# caf\xe9\n[net]\nwidth=32\n"
 SAVED = {

@@ -12,7 +12,7 @@ from netfit import limits
 from netfit.devices.cudnn.convolution import Convolution, Direction
 from netfit.devices.device import Device
 from netfit.errors import FileError
-from netfit.formats.text import read_text
+from netfit.text import read_text
 
 SCHEMA = 1
 MOST_WORKSPACES = 10_000

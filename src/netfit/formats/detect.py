@@ -9,7 +9,7 @@ import stat
 from pathlib import Path
 
 from netfit.errors import FileError, suggestion
-from netfit.formats.text import find_encoding, open_bytes, read_text, unreadable, with_lf
+from netfit.text import find_encoding, open_bytes, read_text, unreadable, with_lf
 
 _HEAD_BYTES = 1 << 16
 _KNOWN = "a Darknet .cfg, a Caffe .prototxt, Leela Zero weights, a CNTK .model or an .onnx file"

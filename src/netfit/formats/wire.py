@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from netfit.errors import FileError
-from netfit.formats.text import unreadable
+from netfit.text import unreadable
 
 VARINT, FIXED64, LENGTH, FIXED32 = 0, 1, 2, 5
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from netfit import limits
 from netfit.errors import FileError
-from netfit.formats.text import GZIP_MAGIC
 from netfit.formats.wire import FIXED32, FIXED64, LENGTH, VARINT, Field, WireFile, open_wire, signed
 from netfit.shapes import Shape
+from netfit.text import GZIP_MAGIC
 
 _LARGE_MAGIC = b"ktnc"
 _LEGACY_MAGIC = "BCN".encode("utf-16-le")

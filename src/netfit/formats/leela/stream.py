@@ -11,7 +11,7 @@ from typing import IO
 
 from netfit import limits
 from netfit.errors import FileError
-from netfit.formats.text import TextFile, find_encoding, open_bytes
+from netfit.text import TextFile, find_encoding, open_bytes
 from netfit.units import KIB, MIB, format_size
 
 _CHUNK = 256 * KIB
