@@ -1,5 +1,6 @@
 """The GPU's rules, which are read from Caffe's source, and the options and findings."""
 
+import pickle
 from collections import Counter
 
 import pytest
@@ -183,6 +184,14 @@ def test_findings_come_from_the_trace(body, name, size):
     found = findings(estimate(X + body, device="cpu"))
     assert found[name].bytes == size
     assert sum(step for _, step in found["first-run-growth"].steps) == found["first-run-growth"].bytes
+
+
+def test_a_trace_survives_pickling():
+    trace = estimate(TRAIN_VAL, mode="train").replay.trace
+    sent = pickle.loads(pickle.dumps(trace))
+    assert [(each.size, each.role, each.pool) for each in sent.buffers] == [
+        (each.size, each.role, each.pool) for each in trace.buffers
+    ]
 
 
 def test_flops_are_for_one_sample():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,13 +27,6 @@ _NAME_BYTES = 1 << 12
 _MOST_BLOBS = 64
 _OPENING_TAGS = b"\x0a\x12\x1a\x20\x28\x32\x38\x42\xa2"
 """The first bytes of NetParameter's fields."""
-
-
-class _Stored(NamedTuple):
-    """Where one layer's blobs are."""
-
-    name: str
-    blobs: list[Field]
 
 
 def read_weights(path: Path, nodes: Sequence[Node]) -> dict[tuple[int, int], Weight]:
@@ -76,8 +69,8 @@ def _index(wire: WireFile, nodes: Sequence[Node]) -> dict[str, list[Field]]:
         for count, field in enumerate(wire.fields()):
             if count > 2 * limits.LAYERS:
                 raise wire.damaged(field.tag)
-            if field.number in _LAYER_FIELDS and (layer := _layer(wire, field, *_LAYER_FIELDS[field.number])).blobs:
-                stored[layer.name] = layer.blobs
+            if field.number in _LAYER_FIELDS:
+                stored |= _layer(wire, field, *_LAYER_FIELDS[field.number])
     except FileError as error:
         names = [node.layer.name for node in nodes if node.params]
         missing = next((name for name in names if name not in stored), None)
@@ -87,7 +80,8 @@ def _index(wire: WireFile, nodes: Sequence[Node]) -> dict[str, list[Field]]:
     return stored
 
 
-def _layer(wire: WireFile, layer: Field, name_number: int, blob_number: int) -> _Stored:
+def _layer(wire: WireFile, layer: Field, name_number: int, blob_number: int) -> dict[str, list[Field]]:
+    """Where one layer's blobs are, under its name; nothing if it has none."""
     name, blobs = "", []
     for field in wire.inside(layer):
         if field.number == name_number and field.wire_type == LENGTH:
@@ -98,7 +92,7 @@ def _layer(wire: WireFile, layer: Field, name_number: int, blob_number: int) -> 
                 raise wire.damaged(field.tag)
         elif field.number == _V0_LAYER:
             return _layer(wire, field, *_V0_FIELDS)
-    return _Stored(name, blobs)
+    return {name: blobs} if blobs else {}
 
 
 def _weight(wire: WireFile, file: WeightFile, name: str, blob: Field, wanted: Shape) -> Weight:

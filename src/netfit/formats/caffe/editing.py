@@ -21,10 +21,10 @@ class Edit(NamedTuple):
     """The field's new value, as it is to be written."""
     occurrence: int = 0
 
-    def span(self) -> tuple[int, int] | None:
-        """Where the present value stands; None if the field is absent."""
-        values = self.block.fields.get(self.field, [])[self.occurrence :]
-        return (values[0].start, values[0].end) if values else None
+
+def nested_edit(outer: Message, block: str, field: str, text: str) -> Edit:
+    """Set a field of one of `outer`'s blocks, adding the block if it is absent."""
+    return Edit(outer.child(block), field, text) if block in outer else Edit(outer, block, f"{{ {field}: {text} }}")
 
 
 def quoted(text: str) -> str:
@@ -43,8 +43,8 @@ def edited(document: Document, edits: Iterable[Edit], target: Path) -> bytes:
 
 
 def _splice(edit: Edit) -> tuple[int, int, str]:
-    if span := edit.span():
-        return *span, edit.text
+    if present := edit.block.fields.get(edit.field, [])[edit.occurrence :]:
+        return present[0].start, present[0].end, edit.text
     file, start, line = edit.block.document.file, edit.block.start, f"{edit.field}: {edit.text}"
     if not start:
         end = len(file.text)

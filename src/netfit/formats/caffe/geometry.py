@@ -35,19 +35,19 @@ def axis_of(layer: LayerSpec, shape: Shape, axis: int) -> int:
 def joining_axis(layer: LayerSpec, shape: Shape) -> int:
     """The axis of a Concat or a Slice, under its current or its old name."""
     stem = layer.kind.lower()
-    block = layer.message.child(f"{stem}_param")
+    block = layer.block(f"{stem}_param")
     return axis_of(layer, shape, block.get(f"{stem}_dim", block.get("axis", 1)))
 
 
 def class_axis(layer: LayerSpec, shape: Shape) -> int:
     """The axis along which a Softmax, its losses or an Accuracy finds the classes."""
     block = {"Accuracy": "accuracy_param", "InfogainLoss": "infogain_loss_param"}.get(layer.kind, "softmax_param")
-    return axis_of(layer, shape, layer.message.child(block).get("axis", 1))
+    return axis_of(layer, shape, layer.block(block).get("axis", 1))
 
 
 def crop_offsets(layer: LayerSpec, shape: Shape) -> tuple[int, list[int]]:
     """The first axis that a Crop cuts, and the offset on each axis from there."""
-    block = layer.message.child("crop_param")
+    block = layer.block("crop_param")
     axis, offsets = axis_of(layer, shape, block.get("axis", 2)), block.all("offset") or [0]
     if len(offsets) not in (1, len(shape) - axis):
         raise layer.error(f"needs one offset, or one for each of its {len(shape) - axis} axes")
@@ -56,7 +56,7 @@ def crop_offsets(layer: LayerSpec, shape: Shape) -> tuple[int, list[int]]:
 
 def broadcast_span(layer: LayerSpec, bottoms: tuple[Shape, ...]) -> tuple[int, int]:
     """The axes `[start, end)` of the first bottom that a Scale's or a Bias's operand covers."""
-    block, shape = layer.message.child(f"{layer.kind.lower()}_param"), bottoms[0]
+    block, shape = layer.block(f"{layer.kind.lower()}_param"), bottoms[0]
     count = len(bottoms[1]) if len(bottoms) > 1 else block.get("num_axes", 1)
     if count == 0:
         return 0, 0
@@ -69,14 +69,14 @@ def broadcast_span(layer: LayerSpec, bottoms: tuple[Shape, ...]) -> tuple[int, i
 
 def convolution_window(layer: LayerSpec, shape: Shape) -> tuple[int, Window]:
     """The channel axis and the window. Follows base_conv_layer.cpp LayerSetUp."""
-    block = layer.message.child("convolution_param")
+    block = layer.block("convolution_param")
     axis = axis_of(layer, shape, block.get("axis", 1))
     return axis, _window(layer, block, len(shape) - axis - 1)
 
 
 def pooling_window(layer: LayerSpec, shape: Shape) -> Window:
     """Follows pooling_layer.cpp LayerSetUp."""
-    block = layer.message.child("pooling_param")
+    block = layer.block("pooling_param")
     if block.get("global_pooling"):
         return Window(shape[2:], (1, 1), (0, 0), (1, 1))
     window = _window(layer, block, 2)
@@ -87,7 +87,7 @@ def pooling_window(layer: LayerSpec, shape: Shape) -> Window:
 
 def pooled_size(layer: LayerSpec, sides: Shape, window: Window) -> Shape:
     """Follows pooling_layer.cpp Reshape: round up, but with padding drop a window that starts outside."""
-    block = layer.message.child("pooling_param")
+    block = layer.block("pooling_param")
     round_up = block.get("ceil_mode", True) and block.get("round_mode", "CEIL") == "CEIL"
     sizes = []
     for side, kernel, stride, pad in zip(sides, window.kernel, window.stride, window.pad, strict=True):
@@ -98,7 +98,7 @@ def pooled_size(layer: LayerSpec, sides: Shape, window: Window) -> Shape:
 
 def pyramid_windows(layer: LayerSpec, shape: Shape) -> list[Window]:
     """The pooling at each level of an SPP layer. Follows spp_layer.cpp GetPoolingParam."""
-    height = layer.message.child("spp_param").get("pyramid_height", 0)
+    height = layer.block("spp_param").get("pyramid_height", 0)
     if not 0 < height <= min(shape[2:]).bit_length() + 1:
         raise layer.error(f"needs a pyramid_height of at least 1 that its {format_shape(shape)} bottom can fill")
     windows = []

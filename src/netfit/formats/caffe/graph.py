@@ -7,9 +7,10 @@ from math import prod
 from typing import NamedTuple
 
 from netfit import limits
-from netfit.formats.caffe.inputs import SOURCE_KINDS, Source, check_names, find_sources
+from netfit.errors import SettingError, suggestion
+from netfit.formats.caffe.inputs import SOURCE_KINDS, Source, find_sources
 from netfit.formats.caffe.network import LayerSpec
-from netfit.formats.caffe.shapes import RULES, Shaped, Shapes
+from netfit.formats.caffe.shapes import RULES, LayerShapes, Shapes
 from netfit.shapes import InputSpec, Shape
 from netfit.units import format_shape
 
@@ -18,6 +19,8 @@ _LAYERS_PER_STEP = 7
 
 
 class Node(NamedTuple):
+    """A layer with the shapes that it reads, makes and learns."""
+
     layer: LayerSpec
     bottoms: Shapes
     """Empty, like `params`, if the node is not `known`."""
@@ -38,12 +41,14 @@ def sources_of(layers: Sequence[LayerSpec], given: InputSpec | None = None) -> l
     """The net's inputs. `given` may name these, and also the tops of layers of unknown type."""
     sources = find_sources(layers, RULES)
     if isinstance(given, Mapping):
-        opaque = [top for layer in layers if not is_stock(layer) for top in layer.tops]
-        check_names(given, [*(source.blob for source in sources), *opaque])
+        names = [each.blob for each in sources] + [top for each in layers if not is_stock(each) for top in each.tops]
+        if (name := next((each for each in given if each not in names), None)) is not None:
+            raise SettingError(f"input: the net has no input called {name!r}. {suggestion(name, names)}")
     return sources
 
 
 def infer_shapes(layers: Sequence[LayerSpec], sizes: Mapping[str, Shape]) -> list[Node]:
+    """Each layer's shapes in turn, from the `sizes` of the inputs."""
     shapes: dict[str, Shape | None] = {}
     nodes = []
     unrolled = len(layers)
@@ -74,21 +79,21 @@ def _node(layer: LayerSpec, bottoms: list[Shape | None], sizes: Mapping[str, Sha
     if rule is None or len(known) < len(bottoms):
         in_place = dict(zip(layer.bottoms, bottoms, strict=True))
         return Node(layer, (), tuple(in_place.get(top, sizes.get(top)) for top in layer.tops), known=False)
-    shaped = rule.apply(layer, known)
-    return Node(layer, known, _named_tops(layer, known, shaped, rule.spare_tops), shaped.params, shaped.flops)
+    made = rule.apply(layer, known)
+    return Node(layer, known, _named_tops(layer, known, made, rule.spare_tops), made.params, made.flops)
 
 
-def _named_tops(layer: LayerSpec, bottoms: Shapes, shaped: Shaped, spare: int) -> Shapes:
+def _named_tops(layer: LayerSpec, bottoms: Shapes, made: LayerShapes, spare: int) -> Shapes:
     is_loss = layer.kind.endswith("Loss")
-    least = max(len(shaped.tops) - spare, bool(shaped.tops) and not is_loss)
-    if not least <= len(layer.tops) <= len(shaped.tops):
+    least = max(len(made.tops) - spare, bool(made.tops) and not is_loss)
+    if not least <= len(layer.tops) <= len(made.tops):
         raise layer.error(
-            f"has {len(layer.tops)} tops, but makes {least if len(layer.tops) < least else len(shaped.tops)}"
+            f"has {len(layer.tops)} tops, but makes {least if len(layer.tops) < least else len(made.tops)}"
         )
-    for name, before, top, after in zip(layer.bottoms, bottoms, layer.tops, shaped.tops, strict=False):
+    for name, before, top, after in zip(layer.bottoms, bottoms, layer.tops, made.tops, strict=False):
         if name == top and prod(before) != prod(after):
             raise layer.error(f"changes the size of {name!r:.80}, so it cannot work in place; rename its top")
-    return shaped.tops[: max(len(layer.tops), is_loss)]
+    return made.tops[: max(len(layer.tops), is_loss)]
 
 
 def _check_size(layer: LayerSpec, shape: Shape) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from netfit.errors import SettingError, suggestion
 from netfit.formats.caffe.network import LayerSpec
 from netfit.formats.caffe.prototxt import Message
 from netfit.shapes import InputSpec, Shape
@@ -24,6 +23,8 @@ class Axis(NamedTuple):
 
 
 class Source(NamedTuple):
+    """A blob that enters the net, and the layer that brings it."""
+
     blob: str
     layer: LayerSpec
     axes: tuple[Axis, ...]
@@ -98,12 +99,6 @@ def size_like(sources: Sequence[Source], others: Sequence[Source], sized: Sizes,
                 rest = tuple(new if own is None or own == old else own for own, old, new in triples)
             named[source.blob] = (source.sizes[0] or shape[0], *rest)
     return size_inputs(sources, named, batch)
-
-
-def check_names(given: InputSpec | None, names: Sequence[str]) -> None:
-    for name in given if isinstance(given, Mapping) else ():
-        if name not in names:
-            raise SettingError(f"input: the net has no input called {name!r}. {suggestion(name, names)}")
 
 
 def _main_shape(main: Source, given: Shape | None) -> Shape | None:
@@ -191,7 +186,7 @@ def _input(layer: LayerSpec) -> Iterator[Source]:
 
 
 def _dummy_data(layer: LayerSpec) -> Iterator[Source]:
-    block = layer.message.child("dummy_data_param")
+    block = layer.block("dummy_data_param")
     if "shape" in block:
         return _from_shapes(layer, block.all("shape"))
     counts = {field: len(block.all(field)) for field in ("num", "channels", "height", "width")}
@@ -204,7 +199,7 @@ def _dummy_data(layer: LayerSpec) -> Iterator[Source]:
 
 
 def _batch(layer: LayerSpec, block_name: str, default: int | None = None) -> Axis:
-    batch = _axis(layer.message.child(block_name), "batch_size", default=default)
+    batch = _axis(layer.block(block_name), "batch_size", default=default)
     if batch.size is None:
         raise layer.error(f"needs a batch_size in its {block_name}")
     return batch if block_name in layer.message else Axis(batch.size)
@@ -218,12 +213,12 @@ def _with_labels(layer: LayerSpec, axes: tuple[Axis, ...]) -> Iterator[Source]:
 
 def _crop(layer: LayerSpec, block_name: str) -> Axis | None:
     """Old files have crop_size beside batch_size (util/upgrade_proto.cpp UpgradeNetDataTransformation)."""
-    blocks = (layer.message.child(block_name), layer.message.child("transform_param"))
+    blocks = (layer.block(block_name), layer.block("transform_param"))
     return next((_axis(block, "crop_size") for block in blocks if block.get("crop_size")), None)
 
 
 def _data(layer: LayerSpec) -> Iterator[Source]:
-    transform = layer.message.child("transform_param")
+    transform = layer.block("transform_param")
     means = len(transform.all("mean_value"))  # one for each channel, or one for all (data_transformer.cpp Transform)
     forced = 3 if transform.get("force_color") else 1 if transform.get("force_gray") else None
     side = _crop(layer, "data_param") or Axis(None)
@@ -231,7 +226,7 @@ def _data(layer: LayerSpec) -> Iterator[Source]:
 
 
 def _image_data(layer: LayerSpec) -> Iterator[Source]:
-    block, crop = layer.message.child("image_data_param"), _crop(layer, "image_data_param")
+    block, crop = layer.block("image_data_param"), _crop(layer, "image_data_param")
     sides = (crop or (_axis(block, name) if block.get(name) else Axis(None)) for name in ("new_height", "new_width"))
     channels = Axis(3 if block.get("is_color", True) else 1)
     return _with_labels(layer, (_batch(layer, "image_data_param", default=1), channels, *sides))
@@ -243,7 +238,7 @@ def _window_data(layer: LayerSpec) -> Iterator[Source]:
 
 
 def _memory_data(layer: LayerSpec) -> Iterator[Source]:
-    sides = (_axis(layer.message.child("memory_data_param"), name) for name in ("channels", "height", "width"))
+    sides = (_axis(layer.block("memory_data_param"), name) for name in ("channels", "height", "width"))
     return _with_labels(layer, (_batch(layer, "memory_data_param"), *sides))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -11,7 +10,7 @@ import onnx_ir as ir
 from netfit.errors import SettingError
 from netfit.formats.caffe.caffemodel import read_weights
 from netfit.formats.caffe.conversions import CONVERSIONS
-from netfit.formats.caffe.conversions.site import Site
+from netfit.formats.caffe.conversions.context import ConversionContext
 from netfit.formats.caffe.graph import Node, infer_shapes, sources_of
 from netfit.formats.caffe.inputs import SOURCE_KINDS, size_inputs
 from netfit.formats.caffe.network import LayerSpec, Network
@@ -34,7 +33,7 @@ def lower(model: Model[Network], request: Lowering) -> ir.Model:
         _check_convertible(layer)
     nodes = infer_shapes(layers, sizes)
     path = find_weights(model, request, ".caffemodel") if any(node.params for node in nodes) else None
-    weights = read_weights(path, nodes) if path else _random_weights(nodes)
+    weights = read_weights(path, nodes) if path else {}
     graph = GraphBuilder(instance.net.message.get("name", model.name))
     batch = next(iter(sizes.values()), ())[:1]
     read = {name for layer in layers if layer.kind != "Silence" for name in layer.bottoms}
@@ -48,8 +47,9 @@ def lower(model: Model[Network], request: Lowering) -> ir.Model:
                 values[top] = graph.input(top, sizes[top][1:] if free else sizes[top], batch=free)
             continue
         if layer.kind != "Silence":
-            params = [weights[index, slot] for slot in range(len(node.params))]
-            made = CONVERSIONS[layer.kind](Site(graph, node, [values[name] for name in layer.bottoms], params))
+            params = [weights[index, slot] if path else _random_weight(node, slot) for slot in range(len(node.params))]
+            bottoms = [values[name] for name in layer.bottoms]
+            made = CONVERSIONS[layer.kind](ConversionContext(graph, node, bottoms, params))
             values.update(zip(layer.tops, [made] if isinstance(made, ir.Value) else made, strict=True))
         unread.difference_update(layer.bottoms)
         unread.update(layer.tops)
@@ -67,22 +67,15 @@ def _check_convertible(layer: LayerSpec) -> None:
         raise layer.error("is for training and cannot be converted; pass the deploy prototxt, which has none")
     if layer.kind not in CONVERSIONS:
         raise layer.error("cannot be converted to ONNX; cut the net before it, and do that step in your own code")
-    if foreign := layer.message.foreign:
+    if unknown_fields := layer.message.unknown_fields:
         raise layer.error(
-            f"cannot be converted, since what {format_names(foreign, 3):.200} does is not known; "
+            f"cannot be converted, since what {format_names(unknown_fields, 3):.200} does is not known; "
             "remove that if it does not change the results"
         )
 
 
-def _random_weights(nodes: Sequence[Node]) -> dict[tuple[int, int], Weight]:
-    return {
-        (index, slot): _random_weight(node, slot, node.layer.param(slot).name or f"{node.layer.name}.{slot}")
-        for index, node in enumerate(nodes)
-        for slot in range(len(node.params))
-    }
-
-
-def _random_weight(node: Node, slot: int, seed: str) -> Weight:
+def _random_weight(node: Node, slot: int) -> Weight:
+    seed = node.layer.param(slot).name or f"{node.layer.name}.{slot}"
     kind, shape = node.layer.kind, node.params[slot]
     if kind == "BatchNorm":
         return (
@@ -90,6 +83,6 @@ def _random_weight(node: Node, slot: int, seed: str) -> Weight:
         )
     if slot or kind in _ROLES:
         return random(shape, Role.BIAS if slot else _ROLES[kind], seed)
-    transposed = kind == "InnerProduct" and node.layer.message.child("inner_product_param").get("transpose")
+    transposed = kind == "InnerProduct" and node.layer.block("inner_product_param").get("transpose")
     fan_in = 1 if kind == "Embed" else shape[0] if transposed else prod(shape[1:])
     return random(shape, Role.KERNEL, seed, fan_in=fan_in)

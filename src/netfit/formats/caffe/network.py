@@ -21,6 +21,8 @@ class ParamSpec(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class LayerSpec:
+    """One layer as the file declares it."""
+
     name: str
     kind: str
     bottoms: tuple[str, ...]
@@ -33,6 +35,10 @@ class LayerSpec:
 
     def param(self, index: int) -> ParamSpec:
         return self.params[index] if index < len(self.params) else ParamSpec()
+
+    def block(self, name: str) -> Message:
+        """One of its blocks of settings, such as `pooling_param`; an empty one if the file has none."""
+        return self.message.child(name)
 
     def error(self, problem: str) -> FileError:
         return self.message.error(f"{self.kind:.60} layer {self.name!r:.80} {problem}")
@@ -78,6 +84,8 @@ class Solver:
 
 @dataclass(frozen=True, eq=False)
 class Network:
+    """What a prototxt holds: a net, or a solver with the net that it trains."""
+
     net: Net
     solver: Solver | None = None
 

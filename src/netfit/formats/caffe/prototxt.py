@@ -56,11 +56,13 @@ class Field:
 
 @dataclass(slots=True, eq=False)
 class Message:
+    """One block in braces, or the whole file."""
+
     document: Document
     start: int
     """Just inside its opening brace; 0 for the whole file."""
     fields: dict[str, list[Field]] = field(default_factory=dict)
-    foreign: tuple[str, ...] = ()
+    unknown_fields: tuple[str, ...] = ()
     """Names of fields, here or in the blocks inside, whose meaning is not known."""
 
     def __contains__(self, name: str) -> bool:

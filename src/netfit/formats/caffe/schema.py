@@ -129,14 +129,14 @@ def check(message: Message, kind: str) -> None:
     """Give every value under `message` its type, in place, and set aside the fields that are not known."""
     known, document = fields_of(kind), message.document
     given, message.fields = message.fields, {}
-    foreign = []
+    unknown_fields = []
     for written, values in given.items():
         if not values:
             continue
         name = written.lower()
         if name not in known:
-            _note_foreign(document, written, values[0], kind)
-            foreign.append(written)
+            _note_unknown(document, written, values[0], kind)
+            unknown_fields.append(written)
             continue
         if name != written:
             document.warn(values[0].start, f"{written} is read as {name}, but Caffe would refuse the capitals")
@@ -145,24 +145,24 @@ def check(message: Message, kind: str) -> None:
         for value in values:
             _convert(document, name, value, known[name].name)
             if isinstance(value.value, Message):
-                foreign += value.value.foreign
+                unknown_fields += value.value.unknown_fields
         merged = sorted(message.fields[name] + values, key=lambda each: each.start) if name in message else values
         message.fields[name] = merged
         if len(merged) > 1 and not known[name].repeated:
             _check_repeat(document, name, merged)
-    message.foreign = tuple(foreign)
+    message.unknown_fields = tuple(unknown_fields)
 
 
-def _note_foreign(document: Document, name: str, value: Field, kind: str) -> None:
+def _note_unknown(document: Document, name: str, value: Field, kind: str) -> None:
     known = fields_of(kind)
     if len(document.warnings) < _MOST_TYPO_CHECKS and not name.endswith("_param"):
-        warning = _foreign_warning(name)
+        warning = _unknown_warning(name)
         if warning not in document.warnings and difflib.get_close_matches(name[:100], known, n=1, cutoff=0.88):
             raise document.error(value.start, f"{name} is not a field that Caffe knows. {suggestion(name, known)}")
-    document.warn(value.start, _foreign_warning(name))
+    document.warn(value.start, _unknown_warning(name))
 
 
-def _foreign_warning(name: str) -> str:
+def _unknown_warning(name: str) -> str:
     return f"{name:.60} is not a field of stock Caffe, which would refuse the file; it is ignored here"
 
 

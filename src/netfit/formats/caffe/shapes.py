@@ -19,7 +19,7 @@ Shapes: TypeAlias = tuple[Shape, ...]
 _ANY = limits.DIMENSION
 
 
-class Shaped(NamedTuple):
+class LayerShapes(NamedTuple):
     tops: Shapes
     params: Shapes = ()
     flops: int = 0
@@ -27,15 +27,15 @@ class Shaped(NamedTuple):
 
 
 class Rule(NamedTuple):
-    apply: Callable[[LayerSpec, Shapes], Shaped]
+    apply: Callable[[LayerSpec, Shapes], LayerShapes]
     least_bottoms: int = 1
     most_bottoms: int = 1
     spare_tops: int = 0
     """How many of its last tops a layer may leave out."""
 
 
-def _same(layer: LayerSpec, bottoms: Shapes) -> Shaped:
-    return Shaped(bottoms[:1])
+def _same(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
+    return LayerShapes(bottoms[:1])
 
 
 def _require(layer: LayerSpec, bottoms: Shapes, holds: bool, wanted: str) -> None:
@@ -50,14 +50,14 @@ def _image(layer: LayerSpec, bottoms: Shapes) -> Shape:
 
 
 def _positive(layer: LayerSpec, block: str, field: str, default: int = 0) -> int:
-    value: int = layer.message.child(block).get(field, default)
+    value: int = layer.block(block).get(field, default)
     if value < 1:
         raise layer.error(f"needs a {field} of at least 1 in its {block}")
     return value
 
 
 def _with_bias(layer: LayerSpec, block: str, weights: Shape, outputs: int) -> Shapes:
-    return (weights, (outputs,)) if layer.message.child(block).get("bias_term", True) else (weights,)
+    return (weights, (outputs,)) if layer.block(block).get("bias_term", True) else (weights,)
 
 
 def _convolved(sides: Shape, window: geometry.Window) -> Shape:
@@ -66,13 +66,11 @@ def _convolved(sides: Shape, window: geometry.Window) -> Shape:
     return tuple(int(span / stride) + 1 for span, stride in zip(spans, window.stride, strict=True))
 
 
-def _convolution(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _convolution(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     shape = bottoms[0]
     _require(layer, bottoms, len(set(bottoms)) == 1, "bottoms of one shape")
-    outputs, group = (
-        _positive(layer, "convolution_param", "num_output"),
-        _positive(layer, "convolution_param", "group", 1),
-    )
+    outputs = _positive(layer, "convolution_param", "num_output")
+    group = _positive(layer, "convolution_param", "group", 1)
     axis, window = geometry.convolution_window(layer, shape)
     channels, sides = shape[axis], shape[axis + 1 :]
     if channels % group or outputs % group:
@@ -86,121 +84,121 @@ def _convolution(layer: LayerSpec, bottoms: Shapes) -> Shaped:
         weights, places = (outputs, channels // group, *window.kernel), prod(made)
     flops = 2 * prod(weights) * places * prod(shape[:axis]) * len(bottoms)
     tops = ((*shape[:axis], outputs, *made),) * len(bottoms)
-    return Shaped(tops, _with_bias(layer, "convolution_param", weights, outputs), flops)
+    return LayerShapes(tops, _with_bias(layer, "convolution_param", weights, outputs), flops)
 
 
-def _im2col(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _im2col(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     shape = bottoms[0]
     axis, window = geometry.convolution_window(layer, shape)
-    return Shaped(((*shape[:axis], shape[axis] * prod(window.kernel), *_convolved(shape[axis + 1 :], window)),))
+    return LayerShapes(((*shape[:axis], shape[axis] * prod(window.kernel), *_convolved(shape[axis + 1 :], window)),))
 
 
-def _pooling(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _pooling(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     shape = _image(layer, bottoms)
     top = (*shape[:2], *geometry.pooled_size(layer, shape[2:], geometry.pooling_window(layer, shape)))
-    return Shaped((top, top) if layer.message.child("pooling_param").get("pool", "MAX") == "MAX" else (top,))
+    return LayerShapes((top, top) if layer.block("pooling_param").get("pool", "MAX") == "MAX" else (top,))
 
 
-def _spp(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _spp(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     shape = _image(layer, bottoms)
     levels = [geometry.pooled_size(layer, shape[2:], window) for window in geometry.pyramid_windows(layer, shape)]
-    return Shaped(((*shape[:2], 1, 1) if len(levels) == 1 else (shape[0], shape[1] * sum(map(prod, levels))),))
+    return LayerShapes(((*shape[:2], 1, 1) if len(levels) == 1 else (shape[0], shape[1] * sum(map(prod, levels))),))
 
 
-def _lrn(layer: LayerSpec, bottoms: Shapes) -> Shaped:
-    if layer.message.child("lrn_param").get("local_size", 5) % 2 == 0:
+def _lrn(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
+    if layer.block("lrn_param").get("local_size", 5) % 2 == 0:
         raise layer.error("needs an odd local_size")
-    return Shaped((_image(layer, bottoms),))
+    return LayerShapes((_image(layer, bottoms),))
 
 
-def _mvn(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _mvn(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     _require(layer, bottoms, len(bottoms[0]) <= 4, "a bottom with at most four axes")
-    return Shaped(((*bottoms[0], 1, 1, 1, 1)[:4],))
+    return LayerShapes(((*bottoms[0], 1, 1, 1, 1)[:4],))
 
 
-def _inner_product(layer: LayerSpec, bottoms: Shapes) -> Shaped:
-    shape, block = bottoms[0], layer.message.child("inner_product_param")
+def _inner_product(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
+    shape, block = bottoms[0], layer.block("inner_product_param")
     outputs, axis = _positive(layer, "inner_product_param", "num_output"), axis_of(layer, shape, block.get("axis", 1))
     weights = (prod(shape[axis:]), outputs) if block.get("transpose") else (outputs, prod(shape[axis:]))
     params = _with_bias(layer, "inner_product_param", weights, outputs)
-    return Shaped(((*shape[:axis], outputs),), params, 2 * prod(shape) * outputs)
+    return LayerShapes(((*shape[:axis], outputs),), params, 2 * prod(shape) * outputs)
 
 
-def _embed(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _embed(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     words, outputs = _positive(layer, "embed_param", "input_dim"), _positive(layer, "embed_param", "num_output")
-    return Shaped(((*bottoms[0], outputs),), _with_bias(layer, "embed_param", (words, outputs), outputs))
+    return LayerShapes(((*bottoms[0], outputs),), _with_bias(layer, "embed_param", (words, outputs), outputs))
 
 
-def _batch_norm(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _batch_norm(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     _require(layer, bottoms, len(bottoms[0]) > 1, "a bottom with channels")
-    return Shaped(bottoms, (bottoms[0][1:2], bottoms[0][1:2], (1,)))
+    return LayerShapes(bottoms, (bottoms[0][1:2], bottoms[0][1:2], (1,)))
 
 
-def _prelu(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _prelu(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     _require(layer, bottoms, len(bottoms[0]) > 1, "a bottom with channels")
-    return Shaped(bottoms, (() if layer.message.child("prelu_param").get("channel_shared") else bottoms[0][1:2],))
+    return LayerShapes(bottoms, (() if layer.block("prelu_param").get("channel_shared") else bottoms[0][1:2],))
 
 
-def _scale_or_bias(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _scale_or_bias(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     start, end = geometry.broadcast_span(layer, bottoms)
-    count = (len(bottoms) == 1) + (layer.kind == "Scale" and layer.message.child("scale_param").get("bias_term", False))
-    return Shaped(bottoms[:1], (bottoms[0][start:end],) * count)
+    count = (len(bottoms) == 1) + (layer.kind == "Scale" and layer.block("scale_param").get("bias_term", False))
+    return LayerShapes(bottoms[:1], (bottoms[0][start:end],) * count)
 
 
-def _softmax(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _softmax(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     geometry.class_axis(layer, bottoms[0])
-    return Shaped(bottoms)
+    return LayerShapes(bottoms)
 
 
-def _eltwise(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _eltwise(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     _require(layer, bottoms, len(set(bottoms)) == 1, "bottoms of one shape")
-    block = layer.message.child("eltwise_param")
+    block = layer.block("eltwise_param")
     if "coeff" in block and (len(block.all("coeff")) != len(bottoms) or block.get("operation") == "PROD"):
         raise layer.error("takes coeff only for a SUM, and then one for each bottom")
-    return Shaped(bottoms[:1])
+    return LayerShapes(bottoms[:1])
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _concat(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _concat(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     axis = geometry.joining_axis(layer, bottoms[0])
     alike = len({(len(shape), _resized(shape, axis, 0)) for shape in bottoms}) == 1
     _require(layer, bottoms, alike, f"bottoms that differ only on axis {axis}")
-    return Shaped((_resized(bottoms[0], axis, sum(shape[axis] for shape in bottoms)),))
+    return LayerShapes((_resized(bottoms[0], axis, sum(shape[axis] for shape in bottoms)),))
 
 
-def _slice(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _slice(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     axis, parts = geometry.joining_axis(layer, bottoms[0]), max(len(layer.tops), 1)
-    size, points = bottoms[0][axis], layer.message.child("slice_param").all("slice_point")
+    size, points = bottoms[0][axis], layer.block("slice_param").all("slice_point")
     sizes = [end - start for start, end in pairwise([0, *points, size])] if points else [size // parts] * parts
     _require(layer, bottoms, sum(sizes) == size and min(sizes) > 0, f"axis {axis} to divide among its tops")
-    return Shaped(tuple(_resized(bottoms[0], axis, part) for part in sizes))
+    return LayerShapes(tuple(_resized(bottoms[0], axis, part) for part in sizes))
 
 
-def _tile(layer: LayerSpec, bottoms: Shapes) -> Shaped:
-    axis = axis_of(layer, bottoms[0], layer.message.child("tile_param").get("axis", 1))
-    return Shaped((_resized(bottoms[0], axis, bottoms[0][axis] * _positive(layer, "tile_param", "tiles")),))
+def _tile(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
+    axis = axis_of(layer, bottoms[0], layer.block("tile_param").get("axis", 1))
+    return LayerShapes((_resized(bottoms[0], axis, bottoms[0][axis] * _positive(layer, "tile_param", "tiles")),))
 
 
-def _crop(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _crop(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     shape, like = bottoms
     axis, offsets = geometry.crop_offsets(layer, shape)
     inside = all(start + size <= whole for start, size, whole in zip(offsets, like[axis:], shape[axis:], strict=False))
     _require(layer, bottoms, inside and len(like) >= len(shape), "a second bottom that fits in the first at the offset")
-    return Shaped((shape[:axis] + like[axis : len(shape)],))
+    return LayerShapes((shape[:axis] + like[axis : len(shape)],))
 
 
-def _flatten(layer: LayerSpec, bottoms: Shapes) -> Shaped:
-    shape, block = bottoms[0], layer.message.child("flatten_param")
+def _flatten(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
+    shape, block = bottoms[0], layer.block("flatten_param")
     start, end = axis_of(layer, shape, block.get("axis", 1)), axis_of(layer, shape, block.get("end_axis", -1)) + 1
     _require(layer, bottoms, start <= end, "an end_axis that is not before its axis")
-    return Shaped(((*shape[:start], prod(shape[start:end]), *shape[end:]),))
+    return LayerShapes(((*shape[:start], prod(shape[start:end]), *shape[end:]),))
 
 
-def _reshape(layer: LayerSpec, bottoms: Shapes) -> Shaped:
-    shape, block = bottoms[0], layer.message.child("reshape_param")
+def _reshape(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
+    shape, block = bottoms[0], layer.block("reshape_param")
     start, count, dims = block.get("axis", 0), block.get("num_axes", -1), block.child("shape").all("dim")
     start += len(shape) + 1 if start < 0 else 0
     end = len(shape) if count == -1 else start + count
@@ -210,58 +208,58 @@ def _reshape(layer: LayerSpec, bottoms: Shapes) -> Shaped:
     if -1 in sizes:
         sizes[sizes.index(-1)] = prod(shape) // -prod(sizes)
     _require(layer, bottoms, prod(sizes) == prod(shape), f"a bottom that can be reshaped to {format_shape(dims)}")
-    return Shaped((tuple(sizes),))
+    return LayerShapes((tuple(sizes),))
 
 
-def _reduction(layer: LayerSpec, bottoms: Shapes) -> Shaped:
-    return Shaped((bottoms[0][: axis_of(layer, bottoms[0], layer.message.child("reduction_param").get("axis", 0))],))
+def _reduction(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
+    return LayerShapes((bottoms[0][: axis_of(layer, bottoms[0], layer.block("reduction_param").get("axis", 0))],))
 
 
-def _argmax(layer: LayerSpec, bottoms: Shapes) -> Shaped:
-    shape, block = bottoms[0], layer.message.child("argmax_param")
+def _argmax(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
+    shape, block = bottoms[0], layer.block("argmax_param")
     best = _positive(layer, "argmax_param", "top_k", 1)
     axis = axis_of(layer, shape, block.get("axis", 0))
     _require(layer, bottoms, best <= (shape[axis] if "axis" in block else prod(shape[1:])), f"at least {best} values")
     if "axis" in block:
-        return Shaped((_resized(shape, axis, best),))
-    return Shaped(((shape[0], 2 if block.get("out_max_val") else 1, best, *(1 for _ in shape[3:])),))
+        return LayerShapes((_resized(shape, axis, best),))
+    return LayerShapes(((shape[0], 2 if block.get("out_max_val") else 1, best, *(1 for _ in shape[3:])),))
 
 
-def _batch_reindex(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _batch_reindex(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     _require(layer, bottoms, len(bottoms[1]) == 1 and bool(bottoms[0]), "a batch and a list of indices")
-    return Shaped((bottoms[1] + bottoms[0][1:],))
+    return LayerShapes((bottoms[1] + bottoms[0][1:],))
 
 
-def _filter(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _filter(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     """The tops are as large as they can be: every item passes."""
     _require(layer, bottoms, {shape[:1] for shape in bottoms} == {(prod(bottoms[-1]),)}, "one selector for each item")
-    return Shaped(bottoms[:-1])
+    return LayerShapes(bottoms[:-1])
 
 
-def _parameter(layer: LayerSpec, bottoms: Shapes) -> Shaped:
-    shape = tuple(layer.message.child("parameter_param").child("shape").all("dim"))
-    return Shaped((shape,), (shape,))
+def _parameter(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
+    shape = tuple(layer.block("parameter_param").child("shape").all("dim"))
+    return LayerShapes((shape,), (shape,))
 
 
-def _loss(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _loss(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     scores, targets = bottoms[:2]
     _require(layer, bottoms, bool(scores) and scores[:1] == targets[:1], "bottoms with the same batch")
     if layer.kind in ("EuclideanLoss", "SigmoidCrossEntropyLoss", "ContrastiveLoss"):
         _require(layer, bottoms, prod(scores) == prod(targets), "two bottoms of the same size")
-    return Shaped(((),))
+    return LayerShapes(((),))
 
 
-def _classification(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _classification(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     scores, labels = bottoms[:2]
     classes = scores[geometry.class_axis(layer, scores)]
     _require(layer, bottoms, prod(scores) == classes * prod(labels), "one label for each prediction")
-    return Shaped(((), (classes,) if layer.kind == "Accuracy" else scores))
+    return LayerShapes(((), (classes,) if layer.kind == "Accuracy" else scores))
 
 
-def _recurrent(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _recurrent(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     hidden = _positive(layer, "recurrent_param", "num_output")
     states = 2 if layer.kind == "LSTM" else 1
-    exposed = states if layer.message.child("recurrent_param").get("expose_hidden") else 0
+    exposed = states if layer.block("recurrent_param").get("expose_hidden") else 0
     inputs, statics = bottoms[0], bottoms[2 : len(bottoms) - exposed]
     _require(layer, bottoms, len(inputs) > 2 and bottoms[1] == inputs[:2], "TxNx... inputs and TxN indicators")
     state = (1, inputs[1], hidden)
@@ -272,19 +270,19 @@ def _recurrent(layer: LayerSpec, bottoms: Shapes) -> Shaped:
     stepped = [(gates, hidden)] if layer.kind == "LSTM" else [(hidden, hidden), (hidden, hidden), (hidden,)]
     params = ((gates, prod(inputs[2:])), (gates,), *((gates, prod(each[1:])) for each in statics), *stepped)
     products = prod(inputs[:2]) * sum(map(prod, [params[0], *stepped[:2]])) + gates * sum(map(prod, statics))
-    return Shaped(((*inputs[:2], hidden), *[state] * exposed), params, 2 * products)
+    return LayerShapes(((*inputs[:2], hidden), *[state] * exposed), params, 2 * products)
 
 
-def _lstm_unit(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _lstm_unit(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     cell = bottoms[0]
     sound = len(cell) == 3 and bottoms[1:] == ((*cell[:2], 4 * cell[2]), cell[:2])
     _require(layer, bottoms, sound, "a 1xNxD cell, 1xNx4D gates and 1xN indicators")
-    return Shaped((cell, cell))
+    return LayerShapes((cell, cell))
 
 
-def _interp(layer: LayerSpec, bottoms: Shapes) -> Shaped:
+def _interp(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     """Follows interp_layer.cpp Reshape of the DeepLab v2 and PSPNet forks; some take the size of a second bottom."""
-    shape, block = _image(layer, bottoms), layer.message.child("interp_param")
+    shape, block = _image(layer, bottoms), layer.block("interp_param")
     factors = ("zoom_factor" in block) + ("shrink_factor" in block)
     if factors == 1 or (factors and "height" not in block):
         zoom, shrink = (_positive(layer, "interp_param", name, 1) for name in ("zoom_factor", "shrink_factor"))
@@ -294,12 +292,14 @@ def _interp(layer: LayerSpec, bottoms: Shapes) -> Shaped:
         sides = _image(layer, bottoms[1:])[2:]
     else:
         sides = _positive(layer, "interp_param", "height"), _positive(layer, "interp_param", "width")
-    return Shaped((shape[:2] + sides,))
+    return LayerShapes((shape[:2] + sides,))
 
 
 _ELEMENTWISE = ("AbsVal", "BNLL", "Clip", "Dropout", "ELU", "Exp", "Log", "Power", "ReLU", "Sigmoid", "Swish", "TanH")
+_PLAIN_LOSSES = ("EuclideanLoss", "HingeLoss", "MultinomialLogisticLoss", "SigmoidCrossEntropyLoss")
 
 RULES: dict[str, Rule] = dict.fromkeys((*_ELEMENTWISE, "Threshold"), Rule(_same)) | {
+    **dict.fromkeys(_PLAIN_LOSSES, Rule(_loss, 2, 2, spare_tops=1)),
     "Accuracy": Rule(_classification, 2, 2, spare_tops=1),
     "ArgMax": Rule(_argmax),
     "BatchNorm": Rule(_batch_norm),
@@ -312,11 +312,9 @@ RULES: dict[str, Rule] = dict.fromkeys((*_ELEMENTWISE, "Threshold"), Rule(_same)
     "Deconvolution": Rule(_convolution, 1, _ANY),
     "Eltwise": Rule(_eltwise, 2, _ANY),
     "Embed": Rule(_embed),
-    "EuclideanLoss": Rule(_loss, 2, 2, spare_tops=1),
     "Filter": Rule(_filter, 2, _ANY),
     "Flatten": Rule(_flatten),
-    "HDF5Output": Rule(lambda layer, bottoms: Shaped(()), 2, 2),
-    "HingeLoss": Rule(_loss, 2, 2, spare_tops=1),
+    "HDF5Output": Rule(lambda layer, bottoms: LayerShapes(()), 2, 2),
     "Im2col": Rule(_im2col),
     "InfogainLoss": Rule(_classification, 2, 3, spare_tops=2),
     "InnerProduct": Rule(_inner_product),
@@ -324,7 +322,6 @@ RULES: dict[str, Rule] = dict.fromkeys((*_ELEMENTWISE, "Threshold"), Rule(_same)
     "LRN": Rule(_lrn),
     "LSTM": Rule(_recurrent, 2, 5),
     "LSTMUnit": Rule(_lstm_unit, 3, 3),
-    "MultinomialLogisticLoss": Rule(_loss, 2, 2, spare_tops=1),
     "MVN": Rule(_mvn),
     "Parameter": Rule(_parameter, 0, 0),
     "Pooling": Rule(_pooling, spare_tops=1),
@@ -333,12 +330,11 @@ RULES: dict[str, Rule] = dict.fromkeys((*_ELEMENTWISE, "Threshold"), Rule(_same)
     "Reshape": Rule(_reshape),
     "RNN": Rule(_recurrent, 2, 4),
     "Scale": Rule(_scale_or_bias, 1, 2),
-    "SigmoidCrossEntropyLoss": Rule(_loss, 2, 2, spare_tops=1),
-    "Silence": Rule(lambda layer, bottoms: Shaped(()), 1, _ANY),
+    "Silence": Rule(lambda layer, bottoms: LayerShapes(()), 1, _ANY),
     "Slice": Rule(_slice),
     "Softmax": Rule(_softmax),
     "SoftmaxWithLoss": Rule(_classification, 2, 2, spare_tops=2),
-    "Split": Rule(lambda layer, bottoms: Shaped(bottoms * max(len(layer.tops), 1))),
+    "Split": Rule(lambda layer, bottoms: LayerShapes(bottoms * max(len(layer.tops), 1))),
     "SPP": Rule(_spp),
     "Tile": Rule(_tile),
 }

@@ -9,15 +9,36 @@ from netfit.bounds import Bounded
 from netfit.devices import Device
 from netfit.devices.context import Stack, context_cost, cudnn_handle_cost
 from netfit.devices.driver import page_tails
-from netfit.memory import HOST, HOST_OUTSIDE, MAIN, OUTSIDE, Buffer, Category, Trace
+from netfit.memory import HOST, HOST_OUTSIDE, MAIN, OUTSIDE, Buffer, Category, Role, Trace
 from netfit.memory.trace import LIVE
 from netfit.units import MIB
 
 ELEMENT_BYTES = 4
-HANDLES = "cuDNN handles"
 
 # `caffe train` held 17 to 23 MiB above its blobs (conda-forge's CPU build with OpenBLAS on one thread, x86-64 Linux).
 _PROGRAM = Bounded(20, 10, 30) * MIB
+
+
+class BufferRole(Role):
+    """The buffers that findings are about."""
+
+    INPUT = "input"
+    OUTPUT = "output"
+    OUTPUT_GRADIENT = "output gradient"
+    INPUT_COPY = "copy of the input"
+    INPUT_COPY_GRADIENT = "copy of the input gradient"
+    COLUMNS = "column buffer"
+    POOLING_MASK = "pooling mask"
+    DROPOUT_MASK = "dropout mask"
+    PREFETCHED = "prefetched batch"
+    HANDLES = "cuDNN handles"
+    CUDNN_WORKSPACE = "cuDNN workspace"
+
+
+_GRADIENT_ROLES: dict[str, BufferRole] = {
+    BufferRole.OUTPUT: BufferRole.OUTPUT_GRADIENT,
+    BufferRole.INPUT_COPY: BufferRole.INPUT_COPY_GRADIENT,
+}
 
 
 class Memory:
@@ -40,22 +61,22 @@ class Memory:
 
     def allow_for_rounding(self) -> None:
         """The driver may round large buffers up to whole pages. A Titan X showed no sign of it, so it is not likely."""
-        tails = page_tails(each.size for each in self.trace.buffers if each.pool is MAIN and each.end == LIVE)
+        tails = page_tails(each.size for each in self.trace.buffers if each.pool == MAIN and each.end == LIVE)
         self.trace.alloc(Bounded(0, 0, tails), Category.SLACK, None, "driver rounding", OUTSIDE)
 
     def add_handles(self, count: int, layer: int | None) -> None:
         """The context's cost already covers the first handle."""
         cost = cudnn_handle_cost(self.device) * (count if self.handles else count - 1)
-        self.trace.alloc(cost, Category.OVERHEAD, layer, HANDLES, OUTSIDE)
+        self.trace.alloc(cost, Category.OVERHEAD, layer, BufferRole.HANDLES, OUTSIDE)
         self.handles[layer] += count
 
     def add_workspace(self, size: int | Bounded, layer: int | None) -> None:
-        self.trace.alloc(size, Category.WORKSPACE, layer, "cuDNN workspace")
+        self.trace.alloc(size, Category.WORKSPACE, layer, BufferRole.CUDNN_WORKSPACE)
 
 
 @dataclass(slots=True, eq=False)
-class Store:
-    """One SyncedMemory (syncedmem.cpp to_cpu, to_gpu)."""
+class SyncedMemory:
+    """A buffer with a copy on the host and one on the GPU, each made at first use (syncedmem.cpp to_cpu, to_gpu)."""
 
     memory: Memory
     size: int
@@ -79,7 +100,7 @@ class Store:
                 self.size, self.category, self.layer, self.label, self.memory.host_pool
             )
 
-    def replaced_by(self, other: Store) -> Store:
+    def replaced_by(self, other: SyncedMemory) -> SyncedMemory:
         """Move one user over to `other`. The last to leave frees this one."""
         other.users += 1
         self.users -= 1
@@ -91,11 +112,14 @@ class Store:
 
 
 class Blob:
+    """Values and their gradients."""
+
     __slots__ = ("data", "diff")
 
     def __init__(self, memory: Memory, count: int, category: Category, layer: int | None, label: str) -> None:
-        self.data = Store(memory, ELEMENT_BYTES * count, category, layer, label)
-        self.diff = Store(memory, ELEMENT_BYTES * count, Category.GRADIENTS, layer, f"{label} gradient")
+        self.data = SyncedMemory(memory, ELEMENT_BYTES * count, category, layer, label)
+        gradient = _GRADIENT_ROLES.get(label, f"{label} gradient")
+        self.diff = SyncedMemory(memory, ELEMENT_BYTES * count, Category.GRADIENTS, layer, gradient)
 
     def share_data(self, other: Blob) -> None:
         self.data = self.data.replaced_by(other.data)

@@ -10,10 +10,11 @@ from netfit.errors import NetfitError
 from netfit.formats.caffe import Network, geometry
 from netfit.formats.caffe.graph import Node
 from netfit.formats.caffe.inputs import Source
-from netfit.runtimes import Changes, Harm, Knob, Scale, Settings, Step
-from netfit.runtimes.caffe.plan import SizedNet, main_net, tested_nets
+from netfit.runtimes import Changes, Harm, Knob, Scale, Step
+from netfit.runtimes.caffe.options import CaffeSettings
 from netfit.runtimes.caffe.replay import resized_parameters, too_large
 from netfit.runtimes.caffe.running import state_copies
+from netfit.runtimes.caffe.sizing import SizedNet, main_net, tested_nets
 from netfit.runtimes.knobs import divisors, thinned
 from netfit.shapes import Shape
 from netfit.units import format_names, format_shape
@@ -22,7 +23,7 @@ _MOST_STEPS = 32
 _MOST_SIZES = 256
 
 
-def knobs(network: Network, settings: Settings) -> list[Knob]:
+def knobs(network: Network, settings: CaffeSettings) -> list[Knob]:
     main = main_net(network, settings)
     nodes = main.nodes()
     found = [
@@ -34,7 +35,7 @@ def knobs(network: Network, settings: Settings) -> list[Knob]:
     return [knob for knob in found if knob.steps]
 
 
-def scales(network: Network, settings: Settings) -> list[Scale]:
+def scales(network: Network, settings: CaffeSettings) -> list[Scale]:
     main, batch = main_net(network, settings), settings.batch or 1
     nodes = main.nodes()
     samples = main.batch // batch
@@ -46,7 +47,7 @@ def scales(network: Network, settings: Settings) -> list[Scale]:
     return found
 
 
-def _built(network: Network, settings: Settings, changes: Changes) -> list[Node] | None:
+def _built(network: Network, settings: CaffeSettings, changes: Changes) -> list[Node] | None:
     """The main net after `changes`, or None if Caffe could not build every net then."""
     changed = settings.changed(changes)
     try:
@@ -58,7 +59,7 @@ def _built(network: Network, settings: Settings, changes: Changes) -> list[Node]
         return None
 
 
-def _batches(network: Network, settings: Settings, nodes: Sequence[Node]) -> Sequence[int]:
+def _batches(network: Network, settings: CaffeSettings, nodes: Sequence[Node]) -> Sequence[int]:
     """Up to Caffe's limit on one blob; just the present one if a layer such as a Reshape has it built in."""
     batch = settings.batch or 1
     other = _built(network, settings, {"batch": batch + 1})
@@ -79,12 +80,12 @@ def _smaller_batches(effective: int, batch: int) -> Sequence[int]:
     return thinned(divisors(effective, below=batch)[::-1], _MOST_STEPS)
 
 
-def _batch_knob(network: Network, settings: Settings, nodes: Sequence[Node]) -> Knob:
+def _batch_knob(network: Network, settings: CaffeSettings, nodes: Sequence[Node]) -> Knob:
     batch = settings.batch or 1
     if any(node.layer.kind in ("LSTM", "RNN") for node in nodes):
         return Knob("batch", batch, ())  # the first axis is time
     if settings.training:
-        steps = list(_accumulating_steps(batch, batch * settings.options["iter_size"], nodes))
+        steps = list(_accumulating_steps(batch, batch * (settings.options.iter_size or 1), nodes))
     else:
         sizes = {
             *thinned(range(batch - 1, 0, -1), _MOST_STEPS),
@@ -97,7 +98,7 @@ def _batch_knob(network: Network, settings: Settings, nodes: Sequence[Node]) -> 
 
 def _accumulating_steps(batch: int, effective: int, nodes: Sequence[Node]) -> Iterator[Step]:
     normalizes = any(
-        node.layer.kind == "BatchNorm" and not node.layer.message.child("batch_norm_param").get("use_global_stats")
+        node.layer.kind == "BatchNorm" and not node.layer.block("batch_norm_param").get("use_global_stats")
         for node in nodes
     )
     for size in _smaller_batches(effective, batch):
@@ -108,8 +109,8 @@ def _accumulating_steps(batch: int, effective: int, nodes: Sequence[Node]) -> It
             yield Step(size, {"batch": size, "iter_size": passes}, Harm.TIME, cost + note)
 
 
-def _test_batch_knob(network: Network, settings: Settings) -> Knob:
-    batch = settings.options.get("test_batch", 1)
+def _test_batch_knob(network: Network, settings: CaffeSettings) -> Knob:
+    batch = settings.options.test_batch or 1
     steps = [
         Step(size, {"test_batch": size}, Harm.TIME, f"slower tests: {batch // size} times the test_iter")
         for size in _smaller_batches(batch, batch)
@@ -118,14 +119,14 @@ def _test_batch_knob(network: Network, settings: Settings) -> Knob:
     return Knob("test_batch", batch, steps, ordered=True)
 
 
-def _optimizer_knob(settings: Settings) -> Knob:
+def _optimizer_knob(settings: CaffeSettings) -> Knob:
     present, gpu = settings.optimizer or "none", settings.device.is_gpu
     heavier = present != "none" and state_copies(present, gpu) > state_copies("sgd", gpu)
     step = Step("sgd", {"optimizer": "sgd"}, Harm.RECIPE, "another solver: retune base_lr and momentum")
     return Knob("optimizer", present, [step] if heavier else [], ordered=True)
 
 
-def _input_knob(network: Network, settings: Settings, main: SizedNet, nodes: Sequence[Node]) -> Knob:
+def _input_knob(network: Network, settings: CaffeSettings, main: SizedNet, nodes: Sequence[Node]) -> Knob:
     """Only sizes that the file can state and, for inference, that its trained weights still suit."""
     sides = _sides(main)
     if not sides or not _states_sides(main.sources[0], sides):
@@ -152,7 +153,7 @@ def _sides(main: SizedNet) -> Shape:
     return shape[-2:] if len(shape) >= 4 else ()
 
 
-def _input_change(settings: Settings, main: SizedNet, sides: Shape) -> Changes:
+def _input_change(settings: CaffeSettings, main: SizedNet, sides: Shape) -> Changes:
     given, old = settings.input, _sides(main)
     if isinstance(given, Mapping):
         images = {name: shape[:-2] + sides for name, shape in given.items() if len(shape) > 2 and shape[-2:] == old}
@@ -161,7 +162,7 @@ def _input_change(settings: Settings, main: SizedNet, sides: Shape) -> Changes:
 
 
 def _input_sizes(
-    network: Network, settings: Settings, main: SizedNet, nodes: Sequence[Node], *, larger: bool
+    network: Network, settings: CaffeSettings, main: SizedNet, nodes: Sequence[Node], *, larger: bool
 ) -> list[tuple[Shape, list[Node]]]:
     """Sizes that Caffe can build, smallest first: whole strides from the present one, near its aspect ratio."""
     sides, stride = _sides(main), _stride(nodes)

@@ -9,7 +9,7 @@ from math import prod
 from netfit.formats.caffe.graph import Node
 from netfit.formats.caffe.inputs import SOURCE_KINDS
 from netfit.memory import Category
-from netfit.runtimes.caffe.blobs import Blob
+from netfit.runtimes.caffe.blobs import Blob, BufferRole
 from netfit.runtimes.caffe.layers import Context, Layer, layer_class
 from netfit.runtimes.caffe.layers.data import Input
 from netfit.runtimes.caffe.unrolling import unroll
@@ -31,11 +31,11 @@ class Net:
 
     def _append(self, context: Context, node: Node, index: int | None) -> None:
         spec = node.layer
-        label = "input" if spec.kind in SOURCE_KINDS else "output"
+        role = BufferRole.INPUT if spec.kind in SOURCE_KINDS else BufferRole.OUTPUT
         tops = []
         for name, shape in zip_longest(spec.tops, node.tops):
             if name is None or name not in self.blobs:
-                blob = Blob(context.memory, 0 if shape is None else prod(shape), Category.ACTIVATIONS, index, label)
+                blob = Blob(context.memory, 0 if shape is None else prod(shape), Category.ACTIVATIONS, index, role)
             else:
                 blob = self.blobs[name]
             tops.append(blob)

@@ -15,21 +15,22 @@ from netfit.formats.caffe.graph import Node, infer_shapes, is_stock
 from netfit.formats.caffe.inputs import ASSUMED_CHANNELS, size_inputs
 from netfit.formats.caffe.prototxt import Message
 from netfit.formats.caffe.shapes import RULES
-from netfit.runtimes import Layer, Replay, Settings
+from netfit.runtimes import Layer, Replay
 from netfit.runtimes.caffe import running
 from netfit.runtimes.caffe.blobs import ELEMENT_BYTES, Memory
-from netfit.runtimes.caffe.findings import Facts, explain
+from netfit.runtimes.caffe.findings import ReplaySummary, explain
 from netfit.runtimes.caffe.layers import Context
 from netfit.runtimes.caffe.net import Net
-from netfit.runtimes.caffe.plan import SizedNet, assumes_channels, main_net, tested_nets
+from netfit.runtimes.caffe.options import CaffeSettings
+from netfit.runtimes.caffe.sizing import SizedNet, assumes_channels, main_net, tested_nets
 from netfit.units import format_names, format_shape
 
 
-def replay(network: Network, settings: Settings) -> Replay:
+def replay(network: Network, settings: CaffeSettings) -> Replay:
     main = main_net(network, settings)
     nodes = main.nodes()
-    memory = Memory(settings.device, settings.options.get("cudnn", False))
-    context = Context(memory, settings.training, settings.options.get("prefetch"))
+    memory = Memory(settings.device, bool(settings.options.cudnn))
+    context = Context(memory, settings.training, settings.options.prefetch)
     block = main.instance.net.message
     net = Net(context, nodes, count(), block.get("force_backward", False))
     rows = _rows(net, main.batch)
@@ -39,16 +40,14 @@ def replay(network: Network, settings: Settings) -> Replay:
     if settings.optimizer in (None, "none"):
         running.run_passes(memory, net, backward=settings.training)
     else:
-        content = network.solver.message if network.solver else Message(block.document, 0)
-        solver = running.Solver(context, net, str(settings.optimizer), content)
+        tests = []
         for test in tested_nets(network, settings, main):
             test_nodes = test.nodes()
-            solver.add_test_net(test_nodes, len(rows))
-            rows += [
-                row._replace(name=f"{row.name} (TEST)", parameters=0, flops=0) for row in _rows(solver.tests[-1], 1)
-            ]
+            tests.append(Net(context._replace(training=False), test_nodes, count(len(rows))))
+            rows += [row._replace(name=f"{row.name} (TEST)", parameters=0, flops=0) for row in _rows(tests[-1], 1)]
             all_nodes += test_nodes
-        solver.run()
+        content = network.solver.message if network.solver else Message(block.document, 0)
+        running.Solver(memory, net, tests, str(settings.optimizer), content).run()
     if memory.gpu:
         memory.allow_for_rounding()
     logged = ELEMENT_BYTES * sum(prod(shape) for node in nodes for shape in node.tops if shape is not None)
@@ -61,7 +60,7 @@ def replay(network: Network, settings: Settings) -> Replay:
         modelled=_modelled(memory),
         unknown=[*_unknown(all_nodes), *_unread_files(all_nodes, context)],
         warnings=[*_warnings(main, nodes, all_nodes, net, settings), *_other_device(network, settings)],
-        explain=partial(explain, Facts(settings, rows, len(nodes), logged, memory.handles)),
+        explain=partial(explain, ReplaySummary(settings, rows, len(nodes), logged, memory.handles)),
     )
 
 
@@ -134,7 +133,7 @@ def _unread_files(nodes: Sequence[Node], context: Context) -> Iterator[str]:
 
 
 def _warnings(
-    main: SizedNet, nodes: Sequence[Node], all_nodes: Sequence[Node], net: Net, settings: Settings
+    main: SizedNet, nodes: Sequence[Node], all_nodes: Sequence[Node], net: Net, settings: CaffeSettings
 ) -> Iterator[str]:
     if main.sources and main.sources[0].blob in main.sizes and assumes_channels(main.sources[0], settings.input):
         yield (
@@ -156,7 +155,7 @@ def _warnings(
         yield f"This input changes the parameters of {format_names(resized)}, so the file's trained weights won't load."
 
 
-def _other_device(network: Network, settings: Settings) -> Iterator[str]:
+def _other_device(network: Network, settings: CaffeSettings) -> Iterator[str]:
     if settings.device.is_gpu and network.solver and network.solver.message.get("solver_mode") == "CPU":
         yield "The solver says solver_mode: CPU, but this estimate is for a GPU; use --device cpu for the CPU's."
 

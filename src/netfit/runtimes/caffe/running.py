@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import count
-
-from netfit.formats.caffe.graph import Node
 from netfit.formats.caffe.prototxt import Message
 from netfit.memory import OUTSIDE, Category, Phase
-from netfit.runtimes.caffe.blobs import Memory, Store
-from netfit.runtimes.caffe.layers import Context
+from netfit.runtimes.caffe.blobs import Memory, SyncedMemory
 from netfit.runtimes.caffe.net import Net
 
 # Parameter-sized buffers that each solver touches: its history, and on the CPU its temporaries
 # (ComputeUpdateValue in solvers/x_solver.cpp; the GPU's kernels need none).
 _HISTORY = {"sgd": 1, "nesterov": 1, "adagrad": 1, "rmsprop": 1, "adadelta": 2, "adam": 2}
-_TEMPORARIES = {"nesterov": ("update",), "adagrad": ("update",), "rmsprop": ("update",)} | {
-    "adadelta": ("update", "temp"),
-    "adam": ("temp",),
-}
+_TEMPORARIES: dict[str, tuple[str, ...]] = {"adam": ("temp",), "adadelta": ("update", "temp")}
+_TEMPORARIES |= dict.fromkeys(("nesterov", "adagrad", "rmsprop"), ("update",))
 
 
 def state_copies(optimizer: str, gpu: bool) -> int:
@@ -54,27 +47,23 @@ def _begin(memory: Memory, phase: Phase) -> None:
 class Solver:
     """Follows solver.cpp Step. `settings` is the solver file's content, empty if there is none."""
 
-    def __init__(self, context: Context, net: Net, optimizer: str, settings: Message) -> None:
-        self.context, self.memory, self.net = context, context.memory, net
+    def __init__(self, memory: Memory, net: Net, tests: list[Net], optimizer: str, settings: Message) -> None:
+        self.memory, self.net, self.tests = memory, net, tests
         self.optimizer, self.settings = optimizer, settings
-        self.tests: list[Net] = []
-        self.history: list[Store] = []
-        self.state: list[Store] = []
+        self.history: list[SyncedMemory] = []
+        self.state: list[SyncedMemory] = []
         for layer, slot in net.owned:
             size = layer.params[slot].data.size
-            history = Store(self.memory, size * _HISTORY[optimizer], Category.OPTIMIZER, layer.index, "solver history")
-            spare = size * self._temporaries(layer.spec.param(slot).decay_mult)
-            self.history.append(history)
-            self.state += [history, Store(self.memory, spare, Category.OPTIMIZER, layer.index, "solver temporary")]
+            copies = _HISTORY[optimizer], self._temporaries(layer.spec.param(slot).decay_mult)
+            for count, label in zip(copies, ("solver history", "solver temporary"), strict=True):
+                self.state.append(SyncedMemory(memory, size * count, Category.OPTIMIZER, layer.index, label))
+            self.history.append(self.state[-2])
 
     def _temporaries(self, decay_mult: float) -> int:
         names = set(() if self.memory.gpu else _TEMPORARIES.get(self.optimizer, ()))
         if self.settings.get("regularization_type") == "L1" and self.settings.get("weight_decay", 0) * decay_mult:
             names.add("temp")  # solvers/sgd_solver.cpp Regularize
         return len(names)
-
-    def add_test_net(self, nodes: Sequence[Node], first_index: int) -> None:
-        self.tests.append(Net(self.context._replace(training=False), nodes, count(first_index)))
 
     def run(self) -> None:
         _begin(self.memory, Phase.FIRST_RUN)
@@ -93,13 +82,13 @@ class Solver:
             test.run()
         self.net.run()
         self.net.backward()
-        for store in (*self.state, *(param.data for param in params)):
-            store.touch()
+        for buffer in (*self.state, *(param.data for param in params)):
+            buffer.touch()
 
     def _snapshot(self) -> None:
         """The history is copied to the host, then into one message (SnapshotSolverStateToBinaryProto)."""
-        for store in self.history:
-            store.touch_host()
+        for buffer in self.history:
+            buffer.touch_host()
         if self.settings.get("snapshot_format") != "HDF5":
-            size = sum(store.size for store in self.history)
+            size = sum(buffer.size for buffer in self.history)
             self.memory.trace.briefly(size, Category.OPTIMIZER, None, "snapshot being written", self.memory.heap_pool)

@@ -7,21 +7,21 @@ from pathlib import Path
 
 from netfit.errors import SettingError
 from netfit.formats.caffe import Network
-from netfit.formats.caffe.editing import Edit, edited, quoted
+from netfit.formats.caffe.editing import Edit, edited, nested_edit, quoted
 from netfit.formats.caffe.inputs import Axis, Source
 from netfit.formats.caffe.network import OPTIMIZERS, Solver
 from netfit.formats.caffe.reader import find_net_file
-from netfit.runtimes import Settings
 from netfit.runtimes.caffe.layers import PREFETCHING_KINDS
 from netfit.runtimes.caffe.layers.data import DEFAULT_PREFETCH
-from netfit.runtimes.caffe.plan import SizedNet, main_net, tested_nets
+from netfit.runtimes.caffe.options import CaffeSettings
+from netfit.runtimes.caffe.sizing import SizedNet, main_net, tested_nets
 from netfit.shapes import Shape
 from netfit.units import format_shape
 
 _AXES = ("batch", "channels", "height", "width")
 
 
-def rewrite(network: Network, settings: Settings, target: Path) -> dict[Path, bytes]:
+def rewrite(network: Network, settings: CaffeSettings, target: Path) -> dict[Path, bytes]:
     """The net at `target`; or the solver there, and beside it each net that changed or would not be found."""
     edits, solver = _edits(network, settings), network.solver
     if solver is None:
@@ -39,14 +39,14 @@ def rewrite(network: Network, settings: Settings, target: Path) -> dict[Path, by
     return {target: edited(solver.message.document, edits, target), **files}
 
 
-def instructions(network: Network, before: Settings, after: Settings) -> list[str]:
+def instructions(network: Network, before: CaffeSettings, after: CaffeSettings) -> list[str]:
     old, new = main_net(network, before), main_net(network, after)
     lines = list(_shape_lines(old, new, ""))
     for pair in zip(tested_nets(network, before, old), tested_nets(network, after, new), strict=False):
         lines += _shape_lines(*pair, "TEST ")
     if after.training:
-        if after.options["iter_size"] != before.options["iter_size"]:
-            lines.append(f"iter_size: {after.options['iter_size']}  # in the solver")
+        if after.options.iter_size != before.options.iter_size:
+            lines.append(f"iter_size: {after.options.iter_size}  # in the solver")
         if after.optimizer != before.optimizer and after.optimizer in OPTIMIZERS:
             lines.append(f'type: "{OPTIMIZERS[after.optimizer]}"  # in the solver')
     if network.solver:
@@ -71,17 +71,17 @@ def _shape_lines(old: SizedNet, new: SizedNet, phase: str) -> Iterator[str]:
                 yield f"{field}: {after[axis]}  # in the {phase}layer {source.layer.name}"
 
 
-def _tests(network: Network, settings: Settings, main: SizedNet) -> list[SizedNet]:
+def _tests(network: Network, settings: CaffeSettings, main: SizedNet) -> list[SizedNet]:
     """The solver's test nets that these settings are about."""
     return tested_nets(network, settings, main) if settings.training else [main]
 
 
-def _edits(network: Network, settings: Settings) -> list[Edit]:
+def _edits(network: Network, settings: CaffeSettings) -> list[Edit]:
     main = main_net(network, settings)
     nets = [main, *tested_nets(network, settings, main)]
     sized = [(source, net.sizes[source.blob]) for net in nets for source in net.sources if source.blob in net.sizes]
     edits = _shape_edits(sized)
-    if depth := settings.options.get("prefetch"):
+    if depth := settings.options.prefetch:
         edits += _prefetch_edits([source for source, _ in sized], depth)
     if network.solver:
         edits += _test_iter_edits(network.solver, _tests(network, settings, main))
@@ -113,14 +113,9 @@ def _shape_edits(sized: Sequence[tuple[Source, Shape]]) -> list[Edit]:
 
 def _prefetch_edits(sources: Sequence[Source], depth: int) -> Iterator[Edit]:
     for layer in dict.fromkeys(source.layer for source in sources if source.layer.kind in PREFETCHING_KINDS):
-        block = layer.message.child("data_param")
+        block = layer.block("data_param")
         if depth != block.get("prefetch", DEFAULT_PREFETCH):
-            present = "data_param" in layer.message
-            yield (
-                Edit(block, "prefetch", str(depth))
-                if present
-                else Edit(block, "data_param", f"{{ prefetch: {depth} }}")
-            )
+            yield nested_edit(layer.message, "data_param", "prefetch", str(depth))
 
 
 def _test_iter_edits(solver: Solver, tests: Sequence[SizedNet]) -> list[Edit]:
@@ -133,10 +128,10 @@ def _test_iter_edits(solver: Solver, tests: Sequence[SizedNet]) -> list[Edit]:
     return edits
 
 
-def _solver_edits(solver: Solver, settings: Settings) -> Iterator[Edit]:
+def _solver_edits(solver: Solver, settings: CaffeSettings) -> Iterator[Edit]:
     block, optimizer = solver.message, settings.optimizer
-    if settings.options["iter_size"] != block.get("iter_size", 1):
-        yield Edit(block, "iter_size", str(settings.options["iter_size"]))
+    if settings.options.iter_size != block.get("iter_size", 1):
+        yield Edit(block, "iter_size", str(settings.options.iter_size))
     if optimizer in OPTIMIZERS and optimizer != solver.optimizer:
         old = "solver_type" in block
         yield (

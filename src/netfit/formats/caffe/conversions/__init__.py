@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from netfit.formats.caffe.conversions import arithmetic, layout, windows
-from netfit.formats.caffe.conversions.site import Site
+from netfit.formats.caffe.conversions.context import ConversionContext
 
 
-def _single(kind: str) -> Callable[[Site], ir.Value]:
-    return lambda site: site.op(kind, site.bottom)
+def _single(kind: str) -> Callable[[ConversionContext], ir.Value]:
+    return lambda ctx: ctx.op(kind, ctx.bottom)
 
 
-CONVERSIONS: dict[str, Callable[[Site], ir.Value | Sequence[ir.Value]]] = {
+CONVERSIONS: dict[str, Callable[[ConversionContext], ir.Value | Sequence[ir.Value]]] = {
     "AbsVal": _single("Abs"),
     "ArgMax": layout.argmax,
     "BatchNorm": arithmetic.batch_norm,
@@ -26,7 +26,7 @@ CONVERSIONS: dict[str, Callable[[Site], ir.Value | Sequence[ir.Value]]] = {
     "Convolution": windows.convolution,
     "Crop": layout.crop,
     "Deconvolution": windows.convolution,
-    "Dropout": lambda site: site.bottom,
+    "Dropout": lambda ctx: ctx.bottom,
     "Eltwise": arithmetic.eltwise,
     "ELU": arithmetic.elu,
     "Embed": layout.embed,
@@ -38,7 +38,7 @@ CONVERSIONS: dict[str, Callable[[Site], ir.Value | Sequence[ir.Value]]] = {
     "Log": arithmetic.log,
     "LRN": arithmetic.lrn,
     "MVN": arithmetic.mvn,
-    "Parameter": lambda site: site.weight(site.params[0], "weight"),
+    "Parameter": lambda ctx: ctx.weight(ctx.params[0], "weight"),
     "Pooling": windows.pooling,
     "Power": arithmetic.power,
     "PReLU": arithmetic.prelu,
@@ -49,7 +49,7 @@ CONVERSIONS: dict[str, Callable[[Site], ir.Value | Sequence[ir.Value]]] = {
     "Sigmoid": _single("Sigmoid"),
     "Slice": layout.slices,
     "Softmax": arithmetic.softmax,
-    "Split": lambda site: site.bottoms * len(site.layer.tops),
+    "Split": lambda ctx: ctx.bottoms * len(ctx.layer.tops),
     "SPP": windows.spatial_pyramid,
     "Swish": arithmetic.swish,
     "TanH": _single("Tanh"),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from netfit.formats.caffe.graph import Node
+from netfit.formats.caffe.inputs import SOURCE_KINDS
+from netfit.formats.caffe.shapes import RULES
 from netfit.runtimes.caffe.layers import base, common, data, losses, normalization, vision
 from netfit.runtimes.caffe.layers.base import Context, Layer
 
@@ -10,49 +12,18 @@ __all__ = ["PREFETCHING_KINDS", "Context", "Layer", "layer_class"]
 
 PREFETCHING_KINDS = ("Data", "ImageData", "WindowData")
 
+# A class that is named after a type models that type. These types have their class under another name.
 _CLASSES: dict[str, type[Layer]] = {
-    "Accuracy": losses.Accuracy,
+    **dict.fromkeys(PREFETCHING_KINDS, data.Prefetching),
+    **dict.fromkeys(("ReLU", "Sigmoid", "TanH"), base.Activation),
     "ArgMax": base.OnHost,
-    "BatchNorm": normalization.BatchNorm,
-    "Bias": normalization.Bias,
-    "ContrastiveLoss": losses.ContrastiveLoss,
-    "Convolution": vision.Convolution,
-    "Crop": base.Crop,
     "Deconvolution": vision.Convolution,
-    "Dropout": common.Dropout,
-    "DummyData": data.DummyData,
-    "Eltwise": common.Eltwise,
     "Embed": common.InnerProduct,
-    "EuclideanLoss": losses.EuclideanLoss,
-    "Filter": common.Filter,
-    "Flatten": base.Flatten,
-    "HDF5Output": data.HDF5Output,
-    "HingeLoss": losses.HingeLoss,
     "Im2col": base.AlwaysPropagating,
-    "InfogainLoss": losses.InfogainLoss,
-    "InnerProduct": common.InnerProduct,
-    "Input": data.Input,
-    "LRN": normalization.LRN,
-    "LSTMUnit": common.LSTMUnit,
-    "MemoryData": data.MemoryData,
-    "MultinomialLogisticLoss": losses.MultinomialLogisticLoss,
-    "MVN": normalization.MVN,
-    "Parameter": base.Parameter,
-    "Pooling": vision.Pooling,
-    "PReLU": normalization.PReLU,
-    "Reduction": common.Reduction,
-    "ReLU": base.Activation,
     "Reshape": base.View,
-    "Scale": normalization.Scale,
-    "Sigmoid": base.Activation,
-    "SigmoidCrossEntropyLoss": losses.SigmoidCrossEntropyLoss,
-    "Silence": base.Silence,
-    "Softmax": losses.Softmax,
-    "SoftmaxWithLoss": losses.SoftmaxWithLoss,
-    "Split": base.Split,
-    "SPP": vision.SpatialPyramid,
-    "TanH": base.Activation,
 }
+for _module in (base, common, data, losses, normalization, vision):
+    _CLASSES |= {kind: each for kind, each in vars(_module).items() if kind in RULES or kind in SOURCE_KINDS}
 
 
 def layer_class(node: Node, context: Context) -> type[Layer]:
@@ -64,4 +35,4 @@ def layer_class(node: Node, context: Context) -> type[Layer]:
         return base.View
     if context.prefetch == 0 and kind in (*PREFETCHING_KINDS, "MemoryData", "HDF5Data"):
         return data.Input
-    return data.Prefetching if kind in PREFETCHING_KINDS else _CLASSES.get(kind, Layer)
+    return _CLASSES.get(kind, Layer)

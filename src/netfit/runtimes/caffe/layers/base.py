@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import compress
 from math import prod
 from typing import ClassVar, NamedTuple
 
 from netfit.formats.caffe.graph import Node
-from netfit.formats.caffe.prototxt import Message
 from netfit.memory import Category
-from netfit.runtimes.caffe.blobs import Blob, Memory, Store
+from netfit.runtimes.caffe.blobs import Blob, Memory, SyncedMemory
 
 
 class Context(NamedTuple):
@@ -38,7 +38,7 @@ class Layer:
         self.shape = node.bottoms[0] if node.bottoms else ()
         self.count = prod(self.shape)
         self.params = [self.blob(prod(shape), "weights", Category.WEIGHTS) for shape in node.params]
-        self.kept: list[Store] = []
+        self.kept: list[SyncedMemory] = []
         """Buffers of its own that every forward pass touches."""
         self.trained = [self.spec.param(slot).lr_mult != 0 for slot in range(len(self.params))]
         self.propagate = [False] * len(bottoms)
@@ -49,38 +49,35 @@ class Layer:
     def in_place(self) -> bool:
         return self.bottoms[0] is self.tops[0]
 
-    def block(self, name: str) -> Message:
-        return self.spec.message.child(name)
-
     def blob(self, count: int, label: str, category: Category = Category.WORKSPACE) -> Blob:
         return Blob(self.memory, count, category, self.index, label)
 
-    def buffer(self, count: int, label: str, category: Category = Category.WORKSPACE) -> Store:
+    def buffer(self, count: int, label: str, category: Category = Category.WORKSPACE) -> SyncedMemory:
         return self.blob(count, label, category).data
 
-    def saved(self, count: int, label: str) -> Store:
+    def saved(self, count: int, label: str) -> SyncedMemory:
         """Values of the forward pass that are kept for the backward pass."""
         return self.buffer(count, label, Category.ACTIVATIONS)
 
-    def ones(self, count: int) -> Store:
+    def ones(self, count: int) -> SyncedMemory:
         """A vector of ones, which Caffe fills on the host at load and sums or broadcasts with."""
-        store = self.buffer(count, "vector of ones")
-        store.touch_host()
-        return store
+        buffer = self.buffer(count, "vector of ones")
+        buffer.touch_host()
+        return buffer
 
     def take_cudnn(self, block: str, handles: int = 1) -> bool:
         """Use cuDNN if the build has it and the layer does not ask for Caffe's engine (layer_factory.cpp)."""
-        if self.memory.cudnn and self.block(block).get("engine") != "CAFFE":
+        if self.memory.cudnn and self.spec.block(block).get("engine") != "CAFFE":
             self.memory.add_handles(handles, self.index)
             return True
         return False
 
-    def use(self, stores: Iterable[Store]) -> None:
-        for store in stores:
+    def use(self, buffers: Iterable[SyncedMemory]) -> None:
+        for buffer in buffers:
             if self.host_only:
-                store.touch_host()
+                buffer.touch_host()
             else:
-                store.touch()
+                buffer.touch()
 
     def load(self) -> None:
         """Follows include/caffe/layer.hpp SetUp: parameters are filled, and loss weights set, on the host."""
@@ -98,12 +95,12 @@ class Layer:
         self.use(self.kept)
 
     def backward(self) -> None:
-        stores = [param.diff for param, trained in zip(self.params, self.trained, strict=True) if trained]
-        stores += [bottom.diff for bottom, wanted in zip(self.bottoms, self.propagate, strict=True) if wanted]
+        buffers = [param.diff for param in compress(self.params, self.trained)]
+        buffers += [bottom.diff for bottom in compress(self.bottoms, self.propagate)]
         if self.always_propagates:
-            stores.append(self.bottoms[0].diff)
-        if stores:
-            self.use([*(top.diff for top in self.tops), *stores])
+            buffers.append(self.bottoms[0].diff)
+        if buffers:
+            self.use([*(top.diff for top in self.tops), *buffers])
 
 
 class Activation(Layer):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from math import prod
 
+from netfit.runtimes.caffe.blobs import BufferRole
 from netfit.runtimes.caffe.layers.base import Layer
-
-DROPOUT_MASK = "dropout mask"
 
 
 class InnerProduct(Layer):
@@ -20,18 +19,18 @@ class InnerProduct(Layer):
 class Dropout(Layer):
     def set_up(self) -> None:
         if self.context.training or not self.memory.gpu:  # dropout_layer.cpp takes the mask before it asks the phase
-            self.kept = [self.saved(self.count, DROPOUT_MASK)]
+            self.kept = [self.saved(self.count, BufferRole.DROPOUT_MASK)]
 
 
 class Eltwise(Layer):
     def set_up(self) -> None:
-        if self.block("eltwise_param").get("operation") == "MAX":
+        if self.spec.block("eltwise_param").get("operation") == "MAX":
             self.kept = [self.saved(self.count, "index of the largest")]
 
 
 class Reduction(Layer):
     def set_up(self) -> None:
-        if self.block("reduction_param").get("operation", "SUM") in ("SUM", "MEAN"):
+        if self.spec.block("reduction_param").get("operation", "SUM") in ("SUM", "MEAN"):
             self.kept = [self.ones(self.count // prod(self.node.tops[0] or ()))]
 
 

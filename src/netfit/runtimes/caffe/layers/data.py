@@ -5,10 +5,9 @@ from __future__ import annotations
 from math import prod
 
 from netfit.memory import Category
-from netfit.runtimes.caffe.blobs import Blob
+from netfit.runtimes.caffe.blobs import Blob, BufferRole
 from netfit.runtimes.caffe.layers.base import Layer, OnHost
 
-PREFETCHED = "prefetched batch"
 DEFAULT_PREFETCH = 4
 
 
@@ -22,30 +21,30 @@ class Input(Layer):
         pass
 
 
-class Feeder(Layer):
+class BatchHolder(Layer):
     """Its tops point into batches that it holds."""
 
     def hold_batch(self) -> list[Blob]:
-        batch = [self.blob(prod(shape or ()), "input", Category.ACTIVATIONS) for shape in self.node.tops]
+        batch = [self.blob(prod(shape or ()), BufferRole.INPUT, Category.ACTIVATIONS) for shape in self.node.tops]
         for top, blob in zip(self.tops, batch, strict=True):
             blob.data.touch_host()
             top.share_data(blob)
         return batch
 
 
-class Prefetching(Feeder):
+class Prefetching(BatchHolder):
     """Follows base_data_layer.cpp LayerSetUp: every batch of the queue is on the host and on the GPU from the start."""
 
     def set_up(self) -> None:
-        depth = self.context.prefetch or self.block("data_param").get("prefetch", DEFAULT_PREFETCH) or 1
+        depth = self.context.prefetch or self.spec.block("data_param").get("prefetch", DEFAULT_PREFETCH) or 1
         current = [blob.data for blob in self.hold_batch()]
         count = (depth - 1) * sum(prod(shape or ()) for shape in self.node.tops)
-        waiting = self.buffer(count, PREFETCHED, Category.ACTIVATIONS)
+        waiting = self.buffer(count, BufferRole.PREFETCHED, Category.ACTIVATIONS)
         waiting.touch_host()
         self.use([*current, waiting])
 
 
-class MemoryData(Feeder, OnHost):
+class MemoryData(BatchHolder, OnHost):
     def set_up(self) -> None:
         self.hold_batch()
 
@@ -54,7 +53,7 @@ class DummyData(OnHost):
     """Tops with a constant filler are filled once, at load (dummy_data_layer.cpp LayerSetUp)."""
 
     def set_up(self) -> None:
-        fillers = [each.get("type", "constant") for each in self.block("dummy_data_param").all("data_filler")]
+        fillers = [each.get("type", "constant") for each in self.spec.block("dummy_data_param").all("data_filler")]
         for slot, top in enumerate(self.tops):
             if not fillers or fillers[slot % len(fillers)] == "constant":
                 top.data.touch_host()

@@ -7,11 +7,11 @@ from typing import ClassVar
 
 from netfit.formats.caffe import geometry
 from netfit.memory import Category
-from netfit.runtimes.caffe.blobs import Store
+from netfit.runtimes.caffe.blobs import SyncedMemory
 from netfit.runtimes.caffe.layers.base import AlwaysPropagating, Layer, OnHost
 
 
-def _softmax_buffers(layer: Layer) -> list[Store]:
+def _softmax_buffers(layer: Layer) -> list[SyncedMemory]:
     """What a Softmax, on its own or inside a loss, keeps where Caffe computes (softmax_layer.cpp Reshape)."""
     classes = layer.shape[geometry.class_axis(layer.spec, layer.shape)]
     layer.ones(classes)
@@ -55,8 +55,8 @@ class SoftmaxWithLoss(Loss):
         return self.tops[0] in self.losses
 
     def forward(self) -> None:
-        for store in (self.probabilities.data, *self.inner):
-            store.touch()
+        for buffer in (self.probabilities.data, *self.inner):
+            buffer.touch()
         super().forward()
         if self.memory.gpu and not self.host_only:
             self.bottoms[0].diff.touch()

@@ -6,17 +6,15 @@ from math import prod
 
 from netfit.formats.caffe import geometry
 from netfit.memory import Category
-from netfit.runtimes.caffe.blobs import ELEMENT_BYTES, Store
+from netfit.runtimes.caffe.blobs import ELEMENT_BYTES, BufferRole, SyncedMemory
 from netfit.runtimes.caffe.layers.base import AlwaysPropagating, Layer
-
-INPUT_COPY = "copy of the input"
 
 _CUDNN_LRN_MAX_N = 16  # cudnn.h
 
 
 class LRN(Layer):
     def set_up(self) -> None:
-        block = self.block("lrn_param")
+        block = self.spec.block("lrn_param")
         self.size, self.within = block.get("local_size", 5), block.get("norm_region") == "WITHIN_CHANNEL"
         self.cudnn = (self.within or self.size <= _CUDNN_LRN_MAX_N) and self.take_cudnn("lrn_param")
         if self.cudnn and self.within:  # cudnn_lcn_layer.cpp Reshape
@@ -46,11 +44,11 @@ class LRN(Layer):
 class BatchNorm(AlwaysPropagating):
     def set_up(self) -> None:
         batch, channels = self.shape[:2]
-        self.normalized = self.blob(self.count, INPUT_COPY, Category.ACTIVATIONS)
+        self.normalized = self.blob(self.count, BufferRole.INPUT_COPY, Category.ACTIVATIONS)
         self.kept = [
             self.ones(batch + prod(self.shape[2:])),
             self.buffer((batch + 2) * channels, "statistics"),
-            self.saved(self.count, INPUT_COPY),
+            self.saved(self.count, BufferRole.INPUT_COPY),
             self.normalized.data,
         ]
 
@@ -60,11 +58,11 @@ class BatchNorm(AlwaysPropagating):
 
 class MVN(AlwaysPropagating):
     def set_up(self) -> None:
-        block = self.block("mvn_param")
+        block = self.spec.block("mvn_param")
         self.kept = [
             self.ones(prod(self.shape[1 if block.get("across_channels") else 2 :])),
             self.buffer(prod(self.shape[:2]) * (1 + block.get("normalize_variance", True)), "statistics"),
-            self.saved(self.count, INPUT_COPY),
+            self.saved(self.count, BufferRole.INPUT_COPY),
         ]
 
 
@@ -72,7 +70,7 @@ class Bias(Layer):
     def set_up(self) -> None:
         start, end = geometry.broadcast_span(self.spec, self.node.bottoms)
         self.outer, self.inner = prod(self.shape[:start]), prod(self.shape[end:])
-        self.sums: list[Store] = [self.ones(self.inner)] if self.has_bias() else []
+        self.sums: list[SyncedMemory] = [self.ones(self.inner)] if self.has_bias() else []
         """What only the backward pass uses where Caffe computes."""
 
     def has_bias(self) -> bool:
@@ -89,10 +87,10 @@ class Scale(Bias):
         self.sums.append(self.ones(max(self.outer, self.inner)))
         self.partial = self.buffer(self.count // self.inner, "partial sums")
         if self.in_place:
-            self.kept = [self.saved(self.count, INPUT_COPY)]
+            self.kept = [self.saved(self.count, BufferRole.INPUT_COPY)]
 
     def has_bias(self) -> bool:
-        return bool(self.block("scale_param").get("bias_term"))
+        return bool(self.spec.block("scale_param").get("bias_term"))
 
     def backward(self) -> None:
         super().backward()
@@ -107,7 +105,7 @@ class PReLU(Layer):
     def set_up(self) -> None:
         self.sums = [self.ones(prod(self.shape[1:])), self.buffer(prod(self.shape[1:]), "partial sums")]
         if self.in_place:
-            self.kept = [self.saved(self.count, INPUT_COPY)]
+            self.kept = [self.saved(self.count, BufferRole.INPUT_COPY)]
 
     def backward(self) -> None:
         super().backward()

@@ -8,12 +8,9 @@ from netfit.bounds import Bounded
 from netfit.devices import cudnn
 from netfit.formats.caffe import geometry
 from netfit.memory import Category
-from netfit.runtimes.caffe.blobs import Blob
+from netfit.runtimes.caffe.blobs import Blob, BufferRole
 from netfit.runtimes.caffe.layers.base import Layer
 from netfit.units import MIB
-
-COLUMNS = "column buffer"
-POOLING_MASK = "pooling mask"
 
 # cudnn_conv_layer.cpp: CUDNN_STREAMS_PER_GROUP, and workspace_limit_bytes in Reshape.
 _STREAMS_PER_GROUP = 3
@@ -25,11 +22,12 @@ class Convolution(Layer):
 
     def set_up(self) -> None:
         self.axis, self.window = geometry.convolution_window(self.spec, self.shape)
-        self.group = self.block("convolution_param").get("group", 1)
+        self.group = self.spec.block("convolution_param").get("group", 1)
         top = self.node.tops[0] or ()
         self.transposed = self.spec.kind == "Deconvolution"
         wide, narrow = (top, self.shape) if self.transposed else (self.shape, top)
-        self.columns = self.buffer(wide[self.axis] * prod(self.window.kernel) * prod(narrow[self.axis + 1 :]), COLUMNS)
+        columns = wide[self.axis] * prod(self.window.kernel) * prod(narrow[self.axis + 1 :])
+        self.columns = self.buffer(columns, BufferRole.COLUMNS)
         ones = [self.ones(prod(top[self.axis + 1 :]))] if len(self.params) > 1 else []
         # Caffe 1.0 has no cuDNN deconvolution, and keeps dilated convolutions to itself (layer_factory.cpp).
         suited = not self.transposed and self.window.dilation == (1, 1)
@@ -61,19 +59,19 @@ class Convolution(Layer):
 
 class Pooling(Layer):
     def set_up(self) -> None:
-        method, count = self.block("pooling_param").get("pool", "MAX"), prod(self.node.tops[0] or ())
+        method, count = self.spec.block("pooling_param").get("pool", "MAX"), prod(self.node.tops[0] or ())
         if method == "AVE":
             self.take_cudnn("pooling_param")
         elif len(self.tops) == 1 and (method == "MAX" or self.context.training):
-            self.kept = [self.saved(count, POOLING_MASK)]
+            self.kept = [self.saved(count, BufferRole.POOLING_MASK)]
 
     def backward(self) -> None:
         if self.propagate[0]:
             self.use([self.tops[0].diff, self.bottoms[0].diff])
 
 
-class SpatialPyramid(Layer):
-    """A Split, a Pooling and a Flatten for each level, and a Concat (spp_layer.cpp)."""
+class SPP(Layer):
+    """Spatial pyramid pooling: a Split, a Pooling and a Flatten for each level, and a Concat (spp_layer.cpp)."""
 
     def set_up(self) -> None:
         windows = geometry.pyramid_windows(self.spec, self.shape)
@@ -83,8 +81,8 @@ class SpatialPyramid(Layer):
             pooled = self.blob(sum(counts), "pooled levels", Category.ACTIVATIONS)
             self.inner = [pooled, self.blob(len(counts) * self.count, "split input")]
             self.kept.append(pooled.data)
-        if self.block("spp_param").get("pool", "MAX") == "MAX":
-            self.kept.append(self.saved(sum(counts), POOLING_MASK))
+        if self.spec.block("spp_param").get("pool", "MAX") == "MAX":
+            self.kept.append(self.saved(sum(counts), BufferRole.POOLING_MASK))
 
     def backward(self) -> None:
         super().backward()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from netfit.errors import SettingError
 from netfit.formats.caffe import Network
@@ -12,7 +11,7 @@ from netfit.formats.caffe.graph import Node, infer_shapes, sources_of
 from netfit.formats.caffe.inputs import Sizes, Source, size_inputs, size_like, with_batch
 from netfit.formats.caffe.network import Instance
 from netfit.formats.caffe.wiring import wire
-from netfit.runtimes.settings import Settings
+from netfit.runtimes.caffe.options import CaffeOptions, CaffeSettings
 from netfit.shapes import InputSpec
 
 CROPS = 10
@@ -21,6 +20,8 @@ CROPS = 10
 
 @dataclass(frozen=True)
 class SizedNet:
+    """A net in one state, with a shape for each input."""
+
     instance: Instance
     sources: Sequence[Source]
     sizes: Sizes
@@ -33,25 +34,25 @@ class SizedNet:
         return infer_shapes(wire(self.instance), self.sizes)
 
 
-def main_net(network: Network, settings: Settings) -> SizedNet:
+def main_net(network: Network, settings: CaffeSettings) -> SizedNet:
     """The net that is run or trained."""
     instance = _in_state(network.instance(training=settings.training), settings.options)
     sources = sources_of(wire(instance), settings.input)
     sized = SizedNet(instance, sources, size_inputs(sources, settings.input, settings.batch))
-    if settings.options.get("oversample"):
+    if settings.options.oversample:
         images = settings.batch or -(-sized.batch // CROPS)
         return replace(sized, sizes=with_batch(sized.sizes, CROPS * images))
     return sized
 
 
-def tested_nets(network: Network, settings: Settings, main: SizedNet) -> list[SizedNet]:
+def tested_nets(network: Network, settings: CaffeSettings, main: SizedNet) -> list[SizedNet]:
     """The TEST nets that a solver keeps beside the one it trains."""
     if not (network.solver and settings.training and settings.optimizer != "none"):
         return []
     nets = []
     for instance in network.solver.tests:
         sources = sources_of(wire(instance))
-        batch = main.batch if shares_input(sources, main) else settings.options.get("test_batch")
+        batch = main.batch if shares_input(sources, main) else settings.options.test_batch
         nets.append(SizedNet(instance, sources, size_like(sources, main.sources, main.sizes, batch)))
     return nets
 
@@ -61,32 +62,32 @@ def shares_input(sources: Sequence[Source], main: SizedNet) -> bool:
     return bool(sources and main.sources) and sources[0].layer.message is main.sources[0].layer.message
 
 
-def resolve(network: Network, settings: Settings) -> Settings:
+def resolve(network: Network, settings: CaffeSettings) -> CaffeSettings:
     _refuse_misplaced(settings)
-    options = dict(settings.options)
-    if settings.device.is_gpu:
-        options.setdefault("cudnn", True)
+    options = settings.options
+    if settings.device.is_gpu and options.cudnn is None:
+        options = replace(options, cudnn=True)
     if settings.training:
         solver = network.solver
         settings = replace(settings, optimizer=settings.optimizer or (solver.optimizer if solver else "sgd"))
-        options.setdefault("iter_size", solver.message.get("iter_size", 1) if solver else 1)
+        options = replace(options, iter_size=options.iter_size or (solver.message.get("iter_size", 1) if solver else 1))
     main = main_net(network, settings)
     tests = [net for net in tested_nets(network, settings, main) if not shares_input(net.sources, main)]
-    if "test_batch" in options and not tests:
+    if options.test_batch and not tests:
         raise SettingError("test_batch: only a solver's TEST net with its own data layer has one; leave it out")
     if len({net.batch for net in tests}) == 1:
-        options["test_batch"] = tests[0].batch
-    batch = main.batch // CROPS if options.get("oversample") else main.batch
+        options = replace(options, test_batch=tests[0].batch)
+    batch = main.batch // CROPS if options.oversample else main.batch
     return replace(settings, batch=batch, input=_input(main, settings.input), precision="fp32", options=options)
 
 
-def _refuse_misplaced(settings: Settings) -> None:
+def _refuse_misplaced(settings: CaffeSettings) -> None:
     options = settings.options
-    if options.get("cudnn") and not settings.device.is_gpu:
+    if options.cudnn and not settings.device.is_gpu:
         raise SettingError("cudnn: only a GPU uses cuDNN; leave it out, or name a GPU with --device")
-    if options.get("oversample") and settings.training:
+    if options.oversample and settings.training:
         raise SettingError("oversample: the ten crops are for inference; leave it out, or use --mode infer")
-    if "iter_size" in options and not settings.training:
+    if options.iter_size and not settings.training:
         raise SettingError("iter_size: only training has one; add --mode train, or leave it out")
 
 
@@ -106,7 +107,8 @@ def assumes_channels(source: Source, given: InputSpec | None) -> bool:
     return (source.lacks_channels or source.open_ended) and (given is None or len(given) == 2)
 
 
-def _in_state(instance: Instance, options: Mapping[str, Any]) -> Instance:
+def _in_state(instance: Instance, options: CaffeOptions) -> Instance:
     state = instance.state
-    stages = tuple(stage.strip() for stage in options["stage"].split(",")) if "stage" in options else state.stages
-    return instance._replace(state=state._replace(level=options.get("level", state.level), stages=stages))
+    stages = tuple(each.strip() for each in options.stage.split(",")) if options.stage is not None else state.stages
+    level = state.level if options.level is None else options.level
+    return instance._replace(state=state._replace(level=level, stages=stages))

@@ -8,11 +8,10 @@ from typing import Any
 import onnx_ir as ir
 
 from netfit.formats.caffe.graph import Node
-from netfit.formats.caffe.prototxt import Message
 from netfit.formats.onnx.builder import GraphBuilder, Weight
 
 
-class Site:
+class ConversionContext:
     def __init__(self, graph: GraphBuilder, node: Node, bottoms: list[ir.Value], params: list[Weight]) -> None:
         self.graph, self.node, self.layer, self.bottoms, self.params = graph, node, node.layer, bottoms, params
         self.shape = node.bottoms[0] if bottoms else ()
@@ -21,9 +20,6 @@ class Site:
     @property
     def bottom(self) -> ir.Value:
         return self.bottoms[0]
-
-    def block(self, name: str) -> Message:
-        return self.layer.message.child(name)
 
     def op(self, kind: str, *inputs: ir.Value | float | Sequence[int] | None, **attributes: Any) -> ir.Value:
         """A node named after the layer. A number or a list among the inputs becomes a constant."""
