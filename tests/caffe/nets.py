@@ -15,7 +15,7 @@ from netfit.formats import caffe
 from netfit.formats.caffe.graph import infer_shapes, sources_of
 from netfit.formats.caffe.inputs import size_inputs
 from netfit.formats.caffe.wiring import wire
-from netfit.formats.text import TextFile
+from netfit.text import TextFile
 
 MEASURED = Path(__file__).with_name("measured.json")
 

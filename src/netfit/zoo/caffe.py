@@ -10,7 +10,7 @@ from functools import partial
 
 from netfit.formats import Mode, Model, caffe
 from netfit.formats.caffe.prototxt import layer_text
-from netfit.formats.text import TextFile
+from netfit.text import TextFile
 from netfit.zoo.entry import Entry
 
 _SIDE = 227

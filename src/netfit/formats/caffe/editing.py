@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from netfit.formats.caffe.prototxt import Document, Message
-from netfit.formats.text import LINE_END
+from netfit.text import LINE_END
 
 _NEXT_LINE = re.compile(rf"[ \t]*+({LINE_END})[ \t]*+")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from netfit import limits
 from netfit.errors import FileError, located
-from netfit.formats.text import TextFile, with_lf
+from netfit.text import TextFile, with_lf
 
 _MOST_FIELDS = 6 * limits.LAYERS
 _MOST_LIST_ITEMS = limits.LAYERS

@@ -14,7 +14,7 @@ from netfit.formats.caffe.prototxt import Message, parse
 from netfit.formats.caffe.shapes import RULES
 from netfit.formats.detect import detect
 from netfit.formats.model import Model
-from netfit.formats.text import TextFile, read_text
+from netfit.text import TextFile, read_text
 from netfit.units import format_names
 
 _TRAIN_NET_FIELDS = ("net", "net_param", "train_net", "train_net_param")

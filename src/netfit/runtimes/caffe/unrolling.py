@@ -14,7 +14,7 @@ from netfit.formats.caffe.graph import Node, infer_shapes
 from netfit.formats.caffe.network import LayerSpec
 from netfit.formats.caffe.prototxt import layer_text
 from netfit.formats.caffe.wiring import wire
-from netfit.formats.text import TextFile
+from netfit.text import TextFile
 
 
 class Unrolled(NamedTuple):
