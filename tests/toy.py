@@ -1,15 +1,26 @@
 """A made-up runtime whose memory is any function of its settings, for testing what knows no runtime."""
 
+from dataclasses import dataclass
+
 from netfit.analysis.job import Job
 from netfit.bounds import Bounded
 from netfit.devices import CPU
 from netfit.formats import Model
 from netfit.memory import Category, Phase, Trace
-from netfit.runtimes import Layer, Replay, Runtime, Settings
+from netfit.runtimes import Layer, Options, Replay, Runtime, Settings, option
+from netfit.runtimes.options import count
+
+
+@dataclass(frozen=True)
+class ToyOptions(Options):
+    a: int = option(count(0), "a setting for a knob or a scale to turn", 0)
+    b: int = option(count(0), "another", 0)
+    c: int = option(count(0), "a third", 0)
 
 
 class ToyRuntime(Runtime):
     name, formats, devices = "toy", ("toy",), ("cpu",)
+    options = ToyOptions
 
     def __init__(self, sizes, knobs=(), scales=(), search_replays=2000):
         """`sizes(options)` gives the activations and the workspace."""
@@ -39,4 +50,4 @@ class ToyRuntime(Runtime):
 
 
 def toy_job(runtime, budget):
-    return Job(Model("toy", "toy", None), runtime, Settings(CPU, {}, budget=budget))
+    return Job(Model("toy", "toy", None), runtime, Settings(CPU, ToyOptions(), budget=budget))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from netfit.display import Displayable
 from netfit.errors import BudgetError, FileError, MissingExtraError, NetfitError, SettingError
 
 if TYPE_CHECKING:
@@ -61,6 +62,10 @@ _HOMES = {
     "measure_model": "measured_run",
     "sweep": "analysis.sweep",
 }
+
+# Importing any part of netfit runs these, so a result can always be shown; its report loads only then.
+Displayable.render_text = lambda result: importlib.import_module("netfit.report.terminal").as_text(result)
+Displayable.render_page = lambda result: importlib.import_module("netfit.report.html").as_page(result)
 
 
 def __getattr__(name: str) -> Any:

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import html
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 
 class Displayable(ABC):
-    """The report layer stands above results, so it is imported only when one is shown."""
+    """Base of every result. Reports are built on results, so `netfit/__init__.py` supplies the two renderers."""
+
+    render_text: ClassVar[Callable[[Any], str]]
+    render_page: ClassVar[Callable[[Any], str]]
 
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
         """The result as JSON holds it, with sizes in bytes."""
 
     def __str__(self) -> str:
-        from netfit.report.terminal import as_text
-
-        return as_text(self)
+        return self.render_text()
 
     def to_html(self) -> str:
         """The report as one page that works offline."""
-        from netfit.report.html import as_page
-
-        return as_page(self)
+        return self.render_page()
 
     def _repr_html_(self) -> str:
         page = html.escape(self.to_html())

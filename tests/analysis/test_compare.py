@@ -29,7 +29,8 @@ def test_runtimes_side_by_side_share_the_model_and_the_device_and_take_their_own
     cntk, ort = (each.job for each in comparison.estimates)
     assert comparison.labels == ["cntk", "onnxruntime"]
     assert (ort.model.format, ort.settings.device.name) == (cntk.model.format, cntk.settings.device.name)
-    assert (cntk.settings.options["mkl_kernels"], ort.settings.options["enable_mem_pattern"]) == ("avx2", False)
+    cntk_options, ort_options = (each.settings_dict()["options"] for each in comparison.estimates)
+    assert (cntk_options["mkl_kernels"], ort_options["enable_mem_pattern"]) == ("avx2", False)
 
 
 def test_the_same_model_twice():

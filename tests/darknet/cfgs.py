@@ -4,12 +4,12 @@ import math
 import struct
 
 import numpy as np
+from netfit.text import TextFile
 
 import netfit
 from netfit.formats.darknet import from_text
 from netfit.formats.darknet.parameters import stored_tensors
-from netfit.formats.darknet.shapes import input_dims, lay_out
-from netfit.formats.text import TextFile
+from netfit.formats.darknet.shapes import infer_shapes, input_dims
 
 
 def cfg(*sections, net="batch=4 subdivisions=2 width=8 height=8 channels=3"):
@@ -49,25 +49,25 @@ def finding(answer, name):
     return next((each for each in answer.findings if each.id == name), None)
 
 
-def layout_of(text):
+def shapes_of(text):
     network = model(text).network
-    return lay_out(network, input_dims(network, None))
+    return infer_shapes(network, input_dims(network, None))
 
 
 def weights_for(text, header=(0, 2, 5)):
     generator = np.random.RandomState(0)
     content = struct.pack("<3i", *header) + bytes(8 if header[0] * 10 + header[1] >= 2 else 4)
-    for placed in layout_of(text).layers:
-        for name, shape in stored_tensors(placed).items():
+    for sized in shapes_of(text).layers:
+        for name, shape in stored_tensors(sized).items():
             values = generator.uniform(-1, 1, shape)
-            if name == "weights" and placed.layer.kind in ("convolutional", "connected"):
+            if name == "weights" and sized.layer.kind in ("convolutional", "connected"):
                 values *= 3 / math.sqrt(math.prod(shape[1:]))
             content += (np.abs(values) + 0.5 if name == "variance" else values).astype("<f4").tobytes()
     return content
 
 
 def input_for(text):
-    return np.random.RandomState(1).uniform(0, 1, (1, *layout_of(text).input.shape)).astype(np.float32)
+    return np.random.RandomState(1).uniform(0, 1, (1, *shapes_of(text).input.shape)).astype(np.float32)
 
 
 DETECTOR = cfg(

@@ -8,7 +8,7 @@ import netfit
 from netfit.errors import FileError
 from netfit.formats import Lowering, Weights, to_onnx
 from netfit.formats.onnx.shapes import Shapes
-from tests.darknet.cfgs import DETECTOR, cfg, conv, input_for, layout_of, model, weights_for
+from tests.darknet.cfgs import DETECTOR, cfg, conv, input_for, model, shapes_of, weights_for
 from tests.darknet.recorded import NETWORKS, digest
 
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
@@ -54,9 +54,9 @@ def test_relu6(tmp_path):
 def test_the_shape_rules_agree_with_onnx(name):
     shapes = Shapes(to_onnx(model(NETWORKS[name]), RANDOM))
     resolved = shapes.resolve(shapes.bind(3, None))
-    for placed in layout_of(NETWORKS[name]).layers:
-        made = [value for value in resolved.info if value.producer() and value.name.startswith(placed.layer.name)]
-        assert (3, *placed.passed.shape) in map(resolved.shape, made), placed.layer.name
+    for sized in shapes_of(NETWORKS[name]).layers:
+        made = [value for value in resolved.info if value.producer() and value.name.startswith(sized.layer.name)]
+        assert (3, *sized.passed.shape) in map(resolved.shape, made), sized.layer.name
 
 
 def test_a_zoo_network_exports_with_random_weights_at_another_size(tmp_path):

@@ -1,5 +1,6 @@
 """Darknet's allocation rules on networks small enough to work out by hand."""
 
+import pickle
 from dataclasses import replace
 from itertools import pairwise
 
@@ -159,8 +160,8 @@ def test_map_keeps_the_last_layer_and_the_input_of_its_copy():
 def hungry_layer(monkeypatch):
     """Layer 1's fastest algorithm needs 1 KiB for each input pixel: 2 MiB once resized, and 0.5 MiB before."""
 
-    def need(run, placed, train, limit=None):
-        size = 1024 * placed.input.h * placed.input.w * (placed.layer.position == 1)
+    def need(run, sized, train, limit=None):
+        size = 1024 * sized.input.h * sized.input.w * (sized.layer.position == 1)
         return Bounded.exactly(size if limit is None or size <= limit else 0)
 
     monkeypatch.setattr(workspace, "cudnn_bytes", need)
@@ -217,7 +218,7 @@ def test_batch_is_the_cfgs_in_training_and_the_images_at_once_in_inference():
 
 def test_the_entry_follows_from_the_network():
     texts = DETECTOR, cfg(conv(4), "softmax"), cfg("lstm output=4", net="inputs=9")
-    assert [estimate(text).job.settings.options["entry"] for text in texts] == ["detector", "classifier", "rnn"]
+    assert [estimate(text).job.settings.options.entry for text in texts] == ["detector", "classifier", "rnn"]
 
 
 @pytest.mark.parametrize("settings", [{}, {"mode": "train"}, {"mode": "train", "device": "cpu"}])
@@ -301,3 +302,10 @@ def test_the_walk_from_convolution_outputs_to_what_a_large_yolov3_spp_requests()
 def test_the_zoo_gives_darknets_own_figures(name, parameters, peak):
     answer = netfit.estimate(f"zoo:{name}", options={"cudnn_workspace": 0})
     assert (answer.replay.parameters, requested(answer), answer.warnings) == (parameters, peak, [])
+
+
+def test_a_trace_and_its_settings_pickle():
+    answer = estimate(DETECTOR, {"policy": "steps"}, mode="train")
+    trace, options = pickle.loads(pickle.dumps((answer.replay.trace, answer.job.settings.options)))
+    assert [each.role for each in trace.buffers] == [each.role for each in answer.replay.trace.buffers]
+    assert options == answer.job.settings.options

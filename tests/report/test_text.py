@@ -1,5 +1,7 @@
 import csv
 import io
+import subprocess
+import sys
 
 import pytest
 from rich.cells import cell_len
@@ -70,3 +72,12 @@ def test_a_sweep_as_csv_has_a_row_a_point():
 def test_a_size_stays_with_its_unit_and_a_long_cell_gives_way():
     assert paragraph("x" * 75 + " 1.50 GiB").splitlines()[1] == "1.50 GiB"
     assert table([("a" * 100, 12345)], "<>") == "a" * 72 + "~  12345"
+
+
+def test_a_result_shows_itself_however_its_class_was_imported():
+    code = (
+        "import sys; from netfit.analysis.estimate import estimate; result = estimate('zoo:yolov3-tiny'); "
+        "assert 'netfit.report' not in sys.modules; "
+        "assert str(result).startswith('Needs') and 'iframe' in result._repr_html_()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -25,6 +25,8 @@ _SAME = 0.01
 
 @dataclass(frozen=True)
 class Comparison(Displayable):
+    """Several estimates, and why they differ."""
+
     estimates: Sequence[Estimate]
     """In the order given."""
 

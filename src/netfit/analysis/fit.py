@@ -12,10 +12,10 @@ from typing import Any, Unpack
 
 from netfit.analysis.cards import cards_that_hold
 from netfit.analysis.estimate import Estimate, plain
+from netfit.analysis.evaluator import Evaluator
 from netfit.analysis.job import JobSettings, prepare, split_names
 from netfit.analysis.least_harm import KnobSearch, Point
 from netfit.analysis.most import most_that_fits
-from netfit.analysis.trials import Trials
 from netfit.devices import Device
 from netfit.display import Displayable
 from netfit.errors import FileError, NetfitError, SettingError, suggestion
@@ -28,6 +28,8 @@ _ALTERNATIVES = 3
 
 @dataclass(frozen=True)
 class Change:
+    """One setting moved, and what that costs."""
+
     knob: str
     before: Any
     after: Any
@@ -73,6 +75,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Fit(Displayable):
+    """The settings that `fit` found, beside the job as it was given."""
+
     choice: Choice
     """The answer. If nothing fits, the least that is possible."""
     optimistic: bool
@@ -149,46 +153,40 @@ def fit(
     if job.settings.budget is None:
         raise SettingError("fit needs a size to fit in; add --budget SIZE, or --device CARD (see `netfit devices`)")
     original = Estimate(job)
-    trials = Trials(job, optimistic=optimistic)
+    evaluator = Evaluator(job, optimistic=optimistic)
     names = split_names(vary)
     if original.lower_bound or (not names and original.fits(optimistic=optimistic)):
         return Fit(Choice((), original, original), optimistic, names)
     scales = {scale.name: scale for scale in job.runtime.scales(job.model, job.settings)} if names else {}
     if len(names) == 1 and names[0] in scales:
-        return _most(original, trials, scales[names[0]])
+        return _most(original, evaluator, scales[names[0]])
     knobs = job.runtime.knobs(job.model, job.settings)
     known = [*scales, *(knob.name for knob in knobs)]
     for name in names:
         if name not in known:
             raise SettingError(f"vary: {name!r} cannot be varied for this model and mode. {suggestion(name, known)}")
-    return _least_harm(original, trials, [knob for knob in knobs if not names or knob.name in names], names)
+    return _least_harm(original, evaluator, [knob for knob in knobs if not names or knob.name in names], names)
 
 
-def _most(original: Estimate, trials: Trials, scale: Scale) -> Fit:
+def _most(original: Estimate, evaluator: Evaluator, scale: Scale) -> Fit:
     def choice(position: int) -> Choice:
         value = scale.values[position]
         changes = [Change(scale.name, scale.value, value)] if value != scale.value else []
         return Choice(changes, Estimate(original.job.changed(scale.changes(value))), original)
 
-    position, fits, exhaustive = most_that_fits(trials, scale)
+    position, fits, exhaustive = most_that_fits(evaluator, scale)
     if position is None:
         raise SettingError(f"vary: {original.job.runtime.name} accepts no other {scale.name} for this model")
     next_step = None
     if fits and position + 1 < len(scale.values):
         with contextlib.suppress(NetfitError):
             next_step = choice(position + 1)
-    return Fit(
-        choice(position),
-        trials.optimistic,
-        (scale.name,),
-        most=scale.values[position],
-        next_step=next_step,
-        exhaustive=exhaustive,
-    )
+    most = scale.values[position]
+    return Fit(choice(position), evaluator.optimistic, (scale.name,), (), most, next_step, exhaustive)
 
 
-def _least_harm(original: Estimate, trials: Trials, knobs: Sequence[Knob], names: Sequence[str]) -> Fit:
-    search = KnobSearch(trials, knobs)
+def _least_harm(original: Estimate, evaluator: Evaluator, knobs: Sequence[Knob], names: Sequence[str]) -> Fit:
+    search = KnobSearch(evaluator, knobs)
 
     def choice(point: Point) -> Choice:
         changes = [
@@ -199,4 +197,4 @@ def _least_harm(original: Estimate, trials: Trials, knobs: Sequence[Knob], names
     best = search.best()
     others = [] if best is None else search.alternatives(best, _ALTERNATIVES)
     answer = choice(search.least_memory() if best is None else best)
-    return Fit(answer, trials.optimistic, names, [choice(point) for point in others], exhaustive=search.exhaustive)
+    return Fit(answer, evaluator.optimistic, names, [choice(point) for point in others], exhaustive=search.exhaustive)

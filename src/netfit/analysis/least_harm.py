@@ -5,7 +5,7 @@ goes to the knob declared first. They are tried in that order. One that fails is
 as it still fails, which rules out everything behind that point.
 
 A first pass takes "does not fit" as failing. That is quick, and right if memory falls steadily. A second takes only
-"hopeless" as failing, which no fallback or allocator step can upset, and so finds what an exhaustive search would.
+an exceeded floor as failing, which no fallback or allocator step can upset, and so equals an exhaustive search.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from netfit.analysis.trials import Outcome, Trials
+from netfit.analysis.evaluator import Evaluator, Outcome
 from netfit.runtimes import Harm, Knob, Step
 
 Point: TypeAlias = tuple[int, ...]
@@ -33,7 +33,7 @@ class _Pass:
     fails: Callable[[Outcome], bool]
     failed: dict[Point, list[Point]] = field(default_factory=dict)
     """The furthest points known to fail, by the positions of the knobs that are not ordered."""
-    sound: dict[Point, list[Point]] = field(default_factory=dict)
+    passed: dict[Point, list[Point]] = field(default_factory=dict)
     """The points known not to fail, likewise."""
 
     def note(self, switches: Point, point: Point, outcome: Outcome) -> None:
@@ -41,20 +41,20 @@ class _Pass:
             further = [other for other in self.failed.get(switches, ()) if not _within(other, point)]
             self.failed[switches] = [*further, point]
         else:
-            self.sound.setdefault(switches, []).append(point)
+            self.passed.setdefault(switches, []).append(point)
 
 
 class KnobSearch:
-    def __init__(self, trials: Trials, knobs: Sequence[Knob]) -> None:
+    def __init__(self, evaluator: Evaluator, knobs: Sequence[Knob]) -> None:
         self.knobs = [knob for knob in knobs if knob.steps]
         self.exhaustive = True
         """False once the limit on replays has cut the search for the best short."""
-        self._trials = trials
+        self._evaluator = evaluator
         self._start = (0,) * len(self.knobs)
-        self._allowance = self._limit = trials.job.runtime.search_replays
+        self._allowance = self._limit = evaluator.job.runtime.search_replays
         self._outcomes: dict[Point, Outcome | None] = {}
         self._quick = _Pass(lambda outcome: not outcome.fits)
-        self._thorough = _Pass(lambda outcome: outcome.hopeless)
+        self._thorough = _Pass(lambda outcome: outcome.floor_exceeded)
         ordered = (index for index, knob in enumerate(self.knobs) if knob.ordered)
         self._ordered = sorted(ordered, key=lambda index: self.knobs[index].steps[0].harm)
 
@@ -80,7 +80,7 @@ class KnobSearch:
         others = [index for index in everything if best[index] or harms[index] is not Harm.RESOLUTION]
         costly = [index for index in everything if best[index] and harms[index] is not Harm.NOTHING]
         choices += [[index for index in others if index != left] for left in costly]
-        self._limit = self._trials.replays + self._allowance // 2
+        self._limit = self._evaluator.replays + self._allowance // 2
         found = {best}
         for allowed in choices:
             try:
@@ -93,7 +93,7 @@ class KnobSearch:
     def least_memory(self) -> Point:
         """The point that needs least: the ordered knobs at their ends, and the others at their best."""
         ends = [[len(knob.steps)] if knob.ordered else range(len(knob.steps) + 1) for knob in self.knobs]
-        self._limit = self._trials.replays + self._allowance
+        self._limit = self._evaluator.replays + self._allowance
         corners = list(itertools.islice(itertools.product(*ends), self._allowance))
         for corner in corners:
             self._outcome(corner)
@@ -101,7 +101,7 @@ class KnobSearch:
         ranked = sorted(legal, key=lambda point: (legal[point].size, self.harm(point)))
         # A size may leave out slack, which is usually least at a corner.
         finalists = {*ranked[:1], *[point for point in ranked if point in corners][:1]}
-        needs = {point: self._trials.need(self.changes(point)) for point in finalists}
+        needs = {point: self._evaluator.need(self.changes(point)) for point in finalists}
         return min(needs, key=lambda point: (needs[point], self.harm(point)), default=self._start)
 
     def steps(self, point: Point) -> list[tuple[Knob, Step]]:
@@ -124,9 +124,9 @@ class KnobSearch:
 
     def _outcome(self, point: Point) -> Outcome | None:
         if point not in self._outcomes:
-            if self._trials.replays >= self._limit:
+            if self._evaluator.replays >= self._limit:
                 raise _OutOfReplaysError
-            outcome = self._outcomes[point] = self._trials.attempt(self.changes(point))
+            outcome = self._outcomes[point] = self._evaluator.evaluate(self.changes(point))
             if outcome:
                 self._quick.note(self._switches(point), point, outcome)
                 self._thorough.note(self._switches(point), point, outcome)
@@ -134,7 +134,7 @@ class KnobSearch:
 
     def _first_fit(self, allowed: Collection[int], this: _Pass) -> Point | None:
         for point in self._in_order(allowed):
-            eased = self._eased(point, allowed)
+            eased = self._with_free_savings(point, allowed)
             known_start = point == self._start and eased in self._outcomes  # It costs no replay to push on from.
             if not known_start and self._is_ruled_out(point, this):
                 continue
@@ -144,7 +144,7 @@ class KnobSearch:
                 return point
         return None
 
-    def _eased(self, point: Point, allowed: Collection[int]) -> Point:
+    def _with_free_savings(self, point: Point, allowed: Collection[int]) -> Point:
         """With all the help that costs nothing. If that fails, one replay has ruled out every way of taking less."""
         for index in self._ordered:
             if index in allowed and self.knobs[index].steps[-1].harm is Harm.NOTHING:
@@ -189,7 +189,7 @@ class KnobSearch:
 
         def stops_failing(taken: int) -> bool:
             moved = _moved(point, index, taken)
-            if any(_within(other, moved) for other in this.sound.get(self._switches(moved), ())):
+            if any(_within(other, moved) for other in this.passed.get(self._switches(moved), ())):
                 return True
             if self._is_ruled_out(moved, this):
                 return False

@@ -6,7 +6,7 @@ import bisect
 import functools
 from typing import NamedTuple
 
-from netfit.analysis.trials import Outcome, Trials
+from netfit.analysis.evaluator import Evaluator, Outcome
 from netfit.runtimes import Scale
 
 
@@ -18,18 +18,18 @@ class Most(NamedTuple):
     """Whether every larger value is known not to fit."""
 
 
-def most_that_fits(trials: Trials, scale: Scale) -> Most:
+def most_that_fits(evaluator: Evaluator, scale: Scale) -> Most:
     """Double, then bisect; then go on upward, since a fallback or an allocator's step can let a larger value fit."""
 
     @functools.cache
     def outcome(index: int) -> Outcome | None:
-        return trials.attempt(scale.changes(scale.values[index]))
+        return evaluator.evaluate(scale.changes(scale.values[index]))
 
     def fails(index: int) -> bool:
         result = outcome(index)
         return not (result and result.fits)
 
-    count, allowance = len(scale.values), trials.job.runtime.search_replays // 4
+    count, allowance = len(scale.values), evaluator.job.runtime.search_replays // 4
     least = next((index for index in range(min(count, allowance)) if outcome(index)), None)
     if least is None:
         return Most(None, False, count <= allowance)
@@ -42,7 +42,7 @@ def most_that_fits(trials: Trials, scale: Scale) -> Most:
     exhaustive = len(beyond) <= allowance
     for index in beyond[:allowance]:
         result = outcome(index)
-        if result and result.hopeless:
+        if result and result.floor_exceeded:
             exhaustive = True
             break
         if result and result.fits:

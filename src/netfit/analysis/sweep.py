@@ -52,6 +52,8 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep(Displayable):
+    """One job estimated at many values of one setting."""
+
     original: Estimate
     scale: str
     unit: str

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+import netfit
 from netfit.cli import options, output
 
 
@@ -30,10 +31,8 @@ def command(models: tuple[str, ...], as_json: bool, html: Path | None, force: bo
     netfit compare zoo:squeezenet-1.0 zoo:caffenet --device cuda --batch 10
     netfit compare zoo:inception-v3 --runtime cntk,onnxruntime
     """
-    from netfit.analysis.compare import compare
-
     output.check_outputs(as_json=as_json, html=html, force=force)
-    result = compare(models, **settings)
+    result = netfit.compare(models, **settings)
     output.print_warnings(warning for estimate in result.estimates for warning in estimate.warnings)
     output.save_page(result, html, force=force)
     output.print_result(result, as_json=as_json)

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+import netfit
 from netfit.cli import DOES_NOT_FIT, options, output
 
 
@@ -40,11 +41,10 @@ def command(
     MODEL is a file, zoo:NAME, torchvision:NAME, timm:NAME, hf:REPO or package.module:factory. The exit code is 1 if
     it does not fit the card, or if the top of its range is not inside --budget.
     """
-    from netfit.analysis.estimate import estimate
     from netfit.analysis.verdict import Verdict
 
     output.check_outputs(as_json=as_json, as_csv=as_csv, html=html, force=force)
-    result = estimate(model, **settings)
+    result = netfit.estimate(model, **settings)
     output.print_warnings(result.warnings)
     output.save_page(result, html, force=force)
     if as_csv:

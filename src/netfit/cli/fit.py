@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+import netfit
 from netfit.cli import DOES_NOT_FIT, options, output
 from netfit.errors import SettingError
 from netfit.files import check_writable
-
-if TYPE_CHECKING:
-    from netfit.analysis.fit import Fit
 
 
 @click.command("fit")
@@ -54,8 +52,6 @@ def command(
 
     With no --vary it gives the least harmful change, and alternatives. The exit code is 1 if nothing fits.
     """
-    from netfit.analysis.fit import fit
-
     output.check_outputs(as_json=as_json, as_csv=as_csv, html=html, force=force)
     if sweep is not None:
         if vary or write:
@@ -67,7 +63,7 @@ def command(
     if write and check_writable(write, force=force).resolve() == (html and html.resolve()):
         raise SettingError("--write and --html name the same file; give two names")
 
-    result = fit(model, vary=vary, optimistic=optimistic, **settings)
+    result = netfit.fit(model, vary=vary, optimistic=optimistic, **settings)
     output.print_warnings(result.best.warnings)
     try:
         output.save_page(result, html, force=force)
@@ -79,7 +75,7 @@ def command(
         sys.exit(DOES_NOT_FIT)
 
 
-def _write(result: Fit, path: Path, *, force: bool) -> None:
+def _write(result: netfit.Fit, path: Path, *, force: bool) -> None:
     if not result.fits:
         output.print_warnings([f"{path} was not written, because nothing fits"])
     elif written := result.write(path, force=force):
@@ -93,10 +89,9 @@ def _write(result: Fit, path: Path, *, force: bool) -> None:
 def _sweep(
     model: str, over: str, settings: dict[str, Any], *, as_csv: bool, as_json: bool, html: Path | None, force: bool
 ) -> None:
-    from netfit.analysis.sweep import sweep
     from netfit.report.tables import sweep_csv
 
-    result = sweep(model, over, **settings)
+    result = netfit.sweep(model, over, **settings)
     output.print_warnings(result.original.warnings)
     output.save_page(result, html, force=force)
     if as_csv:

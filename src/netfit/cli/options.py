@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
+import netfit
 from netfit.errors import SettingError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -47,15 +48,11 @@ def _offering(words: Callable[[], Iterable[str]], *, files: bool = False) -> Cal
 
 
 def _zoo_names() -> Iterable[str]:
-    from netfit import zoo
-
-    return (f"zoo:{entry.name}" for entry in zoo.entries())
+    return (f"zoo:{entry.name}" for entry in netfit.zoo.entries())
 
 
 def _device_names() -> Iterable[str]:
-    from netfit.devices import cards
-
-    return ["cpu", "cuda", "opencl", "local", *(card.name for card in cards())]
+    return ["cpu", "cuda", "opencl", "local", *(card.name for card in netfit.devices.cards())]
 
 
 def _runtime_names() -> Iterable[str]:

@@ -7,7 +7,7 @@ from functools import partial
 
 from netfit.formats import Mode, Model
 from netfit.formats.darknet import Network, from_text
-from netfit.formats.text import TextFile
+from netfit.text import TextFile
 from netfit.zoo.entry import Entry
 
 _CLASSES = 80

@@ -8,9 +8,9 @@ from pathlib import Path
 from netfit.errors import NetfitError
 from netfit.formats.darknet.network import Network
 from netfit.formats.darknet.reader import read_network
-from netfit.formats.darknet.shapes import input_dims, lay_out
+from netfit.formats.darknet.shapes import infer_shapes, input_dims
 from netfit.formats.model import Model
-from netfit.formats.text import TextFile, read_text
+from netfit.text import TextFile, read_text
 
 __all__ = ["Network", "from_text", "read"]
 
@@ -22,5 +22,5 @@ def read(path: Path) -> Model[Network]:
 def from_text(source: TextFile, name: str, path: Path | None = None) -> Model[Network]:
     network, warnings = read_network(source)
     with contextlib.suppress(NetfitError):  # another input size may suit it
-        warnings += lay_out(network, input_dims(network, None)).faults.values()
+        warnings += infer_shapes(network, input_dims(network, None)).faults.values()
     return Model(name, "darknet", network, path, tuple(warnings))

@@ -24,7 +24,7 @@ SUM_EPSILON = 1e-4
 
 def activate(op: Nodes, x: ir.Value, activation: str) -> ir.Value:
     kinds = _ONLY_IN.get(activation)
-    op.refuse_if(bool(kinds and op.placed.layer.kind not in kinds), f"Darknet gives zeros for {activation} here")
+    op.refuse_if(bool(kinds and op.sized.layer.kind not in kinds), f"Darknet gives zeros for {activation} here")
     return _ACTIVATE[activation](op, x)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from netfit import limits
 from netfit.errors import FileError, located, suggestion
-from netfit.formats.text import TextFile, with_lf
+from netfit.text import TextFile, with_lf
 
 _MOST_WARNINGS = 20
 _MOST_LINES = 10 * limits.LAYERS
@@ -27,7 +27,7 @@ _VALUE = re.compile(r"[^=]*=\s*((?:[^#;\r\n]*[^#;\s])?)")
 
 
 @dataclass
-class Notes:
+class WarningLog:
     """The warnings about one file."""
 
     name: str
@@ -50,7 +50,7 @@ class Section:
     name: str
     """As written, without its brackets."""
     line: int
-    notes: Notes
+    notes: WarningLog
     values: dict[str, str] = field(default_factory=dict)
     """By key in lower case, with every space removed."""
     lines: dict[str, int] = field(default_factory=dict)
@@ -148,7 +148,7 @@ def _nearest(key: str, known: tuple[str, ...]) -> str | None:
     return next(iter(difflib.get_close_matches(key, alike, n=1, cutoff=0.8)), None) if alike else None
 
 
-def split_sections(source: TextFile, notes: Notes) -> list[Section]:
+def split_sections(source: TextFile, notes: WarningLog) -> list[Section]:
     lines = _bare_text(source, notes).split("\n")
     sections: list[Section] = []
     section = Section("", 0, notes)
@@ -171,7 +171,7 @@ def split_sections(source: TextFile, notes: Notes) -> list[Section]:
     return sections
 
 
-def _bare_text(source: TextFile, notes: Notes) -> str:
+def _bare_text(source: TextFile, notes: WarningLog) -> str:
     """The text with LF line ends and, as in utils.c `strip`, without spaces or tabs."""
     text = with_lf(source.text).rstrip("\x1a")
     if "\0" in text:
@@ -193,7 +193,7 @@ def _bare_text(source: TextFile, notes: Notes) -> str:
     return text
 
 
-def _header(line: str, number: int, notes: Notes) -> Section:
+def _header(line: str, number: int, notes: WarningLog) -> Section:
     found = _HEADER.fullmatch(line)
     if not found or found[2][:1] not in ("", "#", ";"):
         problem = f"{line!r:.40} is cut short or mistyped; a section's name stands alone, like [convolutional]"
@@ -221,7 +221,7 @@ def _odd_line(section: Section, key: str, value: str, number: int) -> None:
 def with_values(source: TextFile, edits: Mapping[int, Mapping[str, str]]) -> str:
     """The text with keys set in the sections at the given positions. All else stays as it is."""
     lines = source.lines()
-    sections = split_sections(source, Notes(source.name))
+    sections = split_sections(source, WarningLog(source.name))
     for position, values in edits.items():
         section = sections[position]
         for key, value in values.items():

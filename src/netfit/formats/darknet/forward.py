@@ -33,7 +33,7 @@ def _slide(op: Nodes, kind: str, *inputs: Any, size: int, stride: tuple[int, int
 
 
 def _convolutional(op: Nodes, conv: ops.Conv) -> ir.Value:
-    given = op.placed.input
+    given = op.sized.input
     op.refuse_if(conv.xnor or conv.binary, "it is binarised (xnor or binary)")
     op.refuse_if(conv.coordconv, "Darknet's CPU and GPU builds disagree on coordconv")
     op.refuse_if(bool(given.c % conv.groups or conv.filters % conv.groups), "groups does not divide its channels")
@@ -57,7 +57,7 @@ def _convolutional(op: Nodes, conv: ops.Conv) -> ir.Value:
 
 
 def _blur(op: Nodes, x: ir.Value) -> ir.Value:
-    for blur, given, _ in op.placed.parts:
+    for blur, given, _ in op.sized.parts:
         assert isinstance(blur, ops.Conv)
         op.refuse_if(min(given.h, given.w) + 2 * blur.padding < blur.size, "its blur is larger than its output")
         taps = np.array([1, 2, 1] if blur.size == 3 else [2, 2]) / 4
@@ -70,13 +70,13 @@ def _blur(op: Nodes, x: ir.Value) -> ir.Value:
 def _connected(op: Nodes, connected: ops.Connected) -> ir.Value:
     weights = op.weights()
     bias = None if connected.batch_normalize else weights["bias"]
-    x = op.reshape(op("Gemm", op("Flatten", op.input), weights["weights"], bias, transB=1), op.placed.output.shape)
+    x = op.reshape(op("Gemm", op("Flatten", op.input), weights["weights"], bias, transB=1), op.sized.output.shape)
     return activate(op, _normalize(op, x, weights) if connected.batch_normalize else x, connected.activation)
 
 
 def _local(op: Nodes, local: ops.Local) -> ir.Value:
     """A convolution copies out each position's patch, which then meets that position's own weights."""
-    given, output, weights, taps = op.placed.input, op.placed.output, op.weights(), local.size**2
+    given, output, weights, taps = op.sized.input, op.sized.output, op.weights(), local.size**2
     op.refuse_if(local.pad != 0 and (local.pad, local.size) != (1, 3), "Darknet pads it rightly only at size=3, pad=1")
     op.refuse_if(not local.pad and min(given.h, given.w) < local.size, "its kernel is larger than its input")
     copier = computed((given.c * taps, 1, local.size, local.size), lambda: np.tile(np.eye(taps), (given.c, 1)))
@@ -88,36 +88,36 @@ def _local(op: Nodes, local: ops.Local) -> ir.Value:
 
 
 def _pool(op: Nodes, pool: ops.Pool) -> ir.Value:
-    given = op.placed.input
+    given = op.sized.input
     op.refuse_if(pool.zero_nonmax, "Darknet's CPU and GPU builds disagree on maxpool_zero_nonmax")
     if pool.depth_channels:
         op.refuse_if(bool(given.c % pool.depth_channels or pool.antialiasing), "out_channels must divide its channels")
-        stacked = op.reshape(op.input, (given.c // pool.depth_channels, *op.placed.output.shape))
+        stacked = op.reshape(op.input, (given.c // pool.depth_channels, *op.sized.output.shape))
         return op("ReduceMax", stacked, axes=[1], keepdims=0)
     before, after = pool.padding // 2, pool.padding - pool.padding // 2
     op.refuse_if(after >= pool.size, "some of its windows lie wholly in the padding")
     op.refuse_if(min(given.h, given.w) + pool.padding < pool.size, "its window is larger than its input")
-    kind = "MaxPool" if op.placed.layer.kind == "maxpool" else "AveragePool"
+    kind = "MaxPool" if op.sized.layer.kind == "maxpool" else "AveragePool"
     stride = (1, 1) if pool.antialiasing else pool.stride
     return _blur(op, _slide(op, kind, op.input, size=pool.size, stride=stride, pads=[before, before, after, after]))
 
 
 def _source(op: Nodes, index: int, needed: int | None = None) -> tuple[ir.Value, Dims]:
     """An earlier layer's buffer, of which `needed` values are read. A blur overwrites only the start of it."""
-    placed = op.whole.layout.layers[index]
-    mixed = placed.passed != placed.output and (needed is None or needed > placed.passed.size)
+    sized = op.whole.shapes.layers[index]
+    mixed = sized.passed != sized.output and (needed is None or needed > sized.passed.size)
     op.refuse_if(mixed, f"it reads layer {index}, where Darknet mixes blurred and unblurred values")
-    op.refuse_if(placed.layer.kind == "region", f"it reads layer {index}, which Darknet has reordered")
-    return op.whole.outputs[index], placed.passed
+    op.refuse_if(sized.layer.kind == "region", f"it reads layer {index}, which Darknet has reordered")
+    return op.whole.outputs[index], sized.passed
 
 
 def _route(op: Nodes, route: ops.Route) -> ir.Value:
     parts = []
     for index in route.sources:
         value, dims = _source(op, index)
-        if not op.placed.output.c:
+        if not op.sized.output.c:
             value = op("Flatten", value)
-        length = dims.c if op.placed.output.c else dims.size
+        length = dims.c if op.sized.output.c else dims.size
         op.refuse_if(length % route.groups != 0, f"groups does not divide the channels of layer {index}")
         part = length // route.groups
         parts.append(op.slice(value, route.group_id * part, (route.group_id + 1) * part) if route.groups > 1 else value)
@@ -126,9 +126,9 @@ def _route(op: Nodes, route: ops.Route) -> ir.Value:
 
 def _shortcut(op: Nodes, shortcut: ops.Shortcut) -> ir.Value:
     """blas.c `shortcut_multilayer_cpu`."""
-    terms = [op.input, *(_leading(op, *_source(op, index, op.placed.output.size)) for index in shortcut.sources)]
+    terms = [op.input, *(_leading(op, *_source(op, index, op.sized.output.size)) for index in shortcut.sources)]
     if shortcut.weights != "none":
-        stored = op.whole.tensors(op.placed)["weights"]
+        stored = op.whole.tensors(op.sized)["weights"]
         for row, term in enumerate(terms):
             factor = computed((stored.dims[1], 1, 1), partial(_shortcut_factor, shortcut.normalization, row), stored)
             terms[row] = op("Mul", term, factor)
@@ -146,7 +146,7 @@ def _shortcut_factor(normalization: str, row: int, weights: Array) -> Array:
 
 def _leading(op: Nodes, value: ir.Value, dims: Dims) -> ir.Value:
     """A source cut short or filled with zeros to this layer's shape, in memory order."""
-    output = op.placed.output
+    output = op.sized.output
     aligned = (dims.h, dims.w) == (output.h, output.w)
     has, wants = (dims.c, output.c) if aligned else (dims.size, output.size)
     value = value if aligned else op("Flatten", value)
@@ -159,7 +159,7 @@ def _leading(op: Nodes, value: ir.Value, dims: Dims) -> ir.Value:
 
 def _gate(op: Nodes, gate: ops.Gate) -> ir.Value:
     value, dims = _source(op, gate.source)
-    op.refuse_if(op.placed.input != gate_dims(op.placed.layer.kind, gate, dims), "its two inputs do not match")
+    op.refuse_if(op.sized.input != gate_dims(op.sized.layer.kind, gate, dims), "its two inputs do not match")
     return activate(op, op("Mul", value, op.input), gate.activation)
 
 
@@ -169,7 +169,7 @@ def _upsample(op: Nodes, upsample: ops.Upsample) -> ir.Value:
         scales = [1.0, 1.0, float(stride), float(stride)]
         x = op("Resize", op.input, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     else:
-        _need_whole_blocks(op, op.placed.input, stride)
+        _need_whole_blocks(op, op.sized.input, stride)
         x, scale = _slide(op, "AveragePool", op.input, size=stride, stride=(stride, stride)), scale * stride**2
     return x if scale == 1 else op("Mul", x, scale)
 
@@ -180,9 +180,9 @@ def _need_whole_blocks(op: Nodes, dims: Dims, stride: int) -> None:
 
 def _reorg(op: Nodes, reorg: ops.Reorg) -> ir.Value:
     """blas.c `reorg_cpu`. [reorg] forwards and [reorg3d] in reverse give it the wrong shape, which networks learn."""
-    given, output, stride = op.placed.input, op.placed.output, reorg.stride
-    proper = reorg.reverse == (op.placed.layer.kind == "reorg")
-    deep = given if op.placed.layer.kind == "reorg" else output
+    given, output, stride = op.sized.input, op.sized.output, reorg.stride
+    proper = reorg.reverse == (op.sized.layer.kind == "reorg")
+    deep = given if op.sized.layer.kind == "reorg" else output
     op.refuse_if(bool(deep.c % stride**2) or given.size != output.size, f"its stride does not divide its {given} input")
     if proper:
         return op("DepthToSpace" if reorg.reverse else "SpaceToDepth", op.input, blocksize=stride)
@@ -192,14 +192,14 @@ def _reorg(op: Nodes, reorg: ops.Reorg) -> ir.Value:
 
 
 def _crop(op: Nodes, crop: ops.Crop) -> ir.Value:
-    top, left = (op.placed.input.h - crop.height) // 2, (op.placed.input.w - crop.width) // 2
+    top, left = (op.sized.input.h - crop.height) // 2, (op.sized.input.w - crop.width) // 2
     op.refuse_if(min(top, left) < 0, "it is larger than its input")
     x = op("Slice", op.input, [top, left], [top + crop.height, left + crop.width], [2, 3])
     return x if crop.noadjust else op("Sub", op("Mul", x, 2.0), 1.0)
 
 
 def _softmax(op: Nodes, softmax: ops.Softmax) -> ir.Value:
-    given = op.placed.input
+    given = op.sized.input
     op.refuse_if(softmax.tree, "it follows a tree of classes")
     op.refuse_if(softmax.spatial and given.h * given.w > 1, "Darknet's CPU and GPU builds disagree on spatial")
     op.refuse_if(given.size % softmax.groups != 0, "groups does not divide its input")
@@ -211,7 +211,7 @@ def _softmax(op: Nodes, softmax: ops.Softmax) -> ir.Value:
 
 def _normalization(op: Nodes, lrn: ops.Normalization) -> ir.Value:
     """Not ONNX's LRN: Darknet's running sum never takes in channel size/2, yet later takes it out."""
-    channels = op.placed.input.c
+    channels = op.sized.input.c
     op.refuse_if(lrn.size // 2 > channels, "its window is larger than its channels")
 
     def windows() -> Array:

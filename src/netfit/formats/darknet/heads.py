@@ -46,7 +46,7 @@ def region(op: Nodes, head: Head) -> ir.Value:
     """`forward_region_layer`, without its reordering to channels last."""
     op.refuse_if(head.tree, "its softmax follows a tree of classes")
     op.refuse_if(head.box_values != 4 or not head.classes, "Darknet runs it only with coords=4 and some classes")
-    output = op.placed.output
+    output = op.sized.output
     x = op.reshape(op.input, (head.anchor_count, 5 + head.classes, output.h * output.w))
     classes = op.slice(x, 5, 5 + head.classes, axis=2)
     classes = op("Softmax", classes, axis=2) if head.softmax else classes
@@ -56,7 +56,7 @@ def region(op: Nodes, head: Head) -> ir.Value:
 
 def detection(op: Nodes, head: Detection) -> ir.Value:
     """`forward_detection_layer`: each cell's classes come first."""
-    size, cells = op.placed.output.size, head.side**2
+    size, cells = op.sized.output.size, head.side**2
     op.refuse_if(size != cells * ((1 + head.coords) * head.boxes + head.classes), "its input has the wrong size")
     x = op("Flatten", op.input)
     if not head.softmax or not head.classes:
@@ -68,13 +68,13 @@ def detection(op: Nodes, head: Detection) -> ir.Value:
 def decode(op: Nodes, head: Head | Detection) -> tuple[ir.Value, ir.Value]:
     """Boxes (centre x, y, width, height, as shares of the input) and class scores, by cell and then by anchor."""
     op.refuse_if(not head.classes, "it has no classes to score")
-    output = op.whole.outputs[op.placed.layer.position]
+    output = op.whole.outputs[op.sized.layer.position]
     if isinstance(head, Detection):
         centre, size, scores = _decode_detection(op, head, output)
         rows, columns, anchors = head.side, head.side, head.boxes
     else:
         centre, size, scores = _decode_anchored(op, head, output)
-        rows, columns, anchors = op.placed.output.h, op.placed.output.w, len(head.mask)
+        rows, columns, anchors = op.sized.output.h, op.sized.output.w, len(head.mask)
     cells = computed((rows * columns, 1, 2), lambda: np.stack(np.meshgrid(range(columns), range(rows)), axis=-1))
     centre = op("Div", op("Add", centre, cells), [float(columns), float(rows)])
     if isinstance(head, Head) and head.point in _TO_CENTRE:
@@ -86,13 +86,13 @@ def decode(op: Nodes, head: Head | Detection) -> tuple[ir.Value, ir.Value]:
 def _decode_anchored(op: Nodes, head: Head, output: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
     """`get_yolo_box`, `get_gaussian_yolo_box` and `get_region_box`. Each result is batch, cell, anchor, value."""
     op.refuse_if(not 0 <= min(head.mask) <= max(head.mask) < head.anchor_count, "its mask goes past its num= anchors")
-    dims, kind, box, apart = op.placed.output, op.placed.layer.kind, head.box_values, head.box_values // 4
+    dims, kind, box, apart = op.sized.output, op.sized.layer.kind, head.box_values, head.box_values // 4
     x = op.reshape(op("Transpose", output, perm=[0, 2, 3, 1]), (dims.h * dims.w, len(head.mask), -1))
     centre, size = op.slice(x, 0, box // 2, 3, apart), op.slice(x, box // 2, box, 3, apart)
     scores = op("Mul", op.slice(x, box + 1, box + 1 + head.classes, 3), op.slice(x, box, box + 1, 3))
     if kind == "gaussian_yolo":
         scores = op("Mul", scores, op("Sub", 1.0, op("ReduceMean", op.slice(x, 1, box, 3, 2), axes=[3])))
-    unit = dims if kind == "region" else op.whole.layout.input
+    unit = dims if kind == "region" else op.whole.shapes.input
 
     def anchors() -> Array:
         given = dict(enumerate(head.anchors))
@@ -111,6 +111,6 @@ def _decode_detection(op: Nodes, head: Detection, output: ir.Value) -> tuple[ir.
     first, second = cells * head.classes, cells * (head.classes + head.boxes)
     classes = op.reshape(op.slice(output, 0, first), (cells, 1, head.classes))
     confidence = op.reshape(op.slice(output, first, second), (cells, head.boxes, 1))
-    boxes = op.reshape(op.slice(output, second, op.placed.output.size), (cells, head.boxes, 4))
+    boxes = op.reshape(op.slice(output, second, op.sized.output.size), (cells, head.boxes, 4))
     size = op.slice(boxes, 2, 4, axis=3)
     return op.slice(boxes, 0, 2, axis=3), op("Mul", size, size) if head.sqrt else size, op("Mul", classes, confidence)

@@ -11,7 +11,7 @@ from netfit.formats.darknet import heads
 from netfit.formats.darknet.forward import FORWARD
 from netfit.formats.darknet.network import Detection, Gate, Head, Implicit, Layer, Network, Route, Shortcut
 from netfit.formats.darknet.nodes import Conversion, Nodes
-from netfit.formats.darknet.shapes import Placed, input_dims, lay_out
+from netfit.formats.darknet.shapes import SizedLayer, infer_shapes, input_dims
 from netfit.formats.darknet.weights import StoredWeights, random_tensors
 from netfit.formats.model import Lowering, Model
 from netfit.formats.onnx.builder import GraphBuilder, find_weights
@@ -26,18 +26,18 @@ def lower(model: Model[Network], request: Lowering) -> ir.Model:
         if layer.op is None or (layer.position in needed and layer.kind not in FORWARD):
             reason = "Darknet has no such layer" if layer.op is None else "it is recurrent, or only for training"
             raise network.error(layer, f"cannot be converted to ONNX: {reason}; export a network without it")
-    layout = lay_out(network, input_dims(network, request.input))
+    shapes = infer_shapes(network, input_dims(network, request.input))
     path = find_weights(model, request, ".weights")
     graph = GraphBuilder(model.name)
-    tensors = StoredWeights(path, layout).tensors if path else random_tensors
-    whole = Conversion(graph, layout, graph.input("input", layout.input.shape), tensors)
+    tensors = StoredWeights(path, shapes).tensors if path else random_tensors
+    whole = Conversion(graph, shapes, graph.input("input", shapes.input.shape), tensors)
     for index in sorted(needed):
-        placed = layout.layers[index]
-        op = Nodes(whole, placed)
-        if index - 1 in _inputs(placed.layer):
+        sized = shapes.layers[index]
+        op = Nodes(whole, sized)
+        if index - 1 in _inputs(sized.layer):
             op.refuse_if(network.layers[index - 1].kind == "region", "it follows a [region], which Darknet reorders")
-        whole.outputs[index] = FORWARD[placed.layer.kind](op, placed.layer.op)
-    ends = [layout.layers[layer.position] for layer in outputs]
+        whole.outputs[index] = FORWARD[sized.layer.kind](op, sized.layer.op)
+    ends = [shapes.layers[layer.position] for layer in outputs]
     if request.decode:
         _add_boxes(whole, ends)
     else:
@@ -66,19 +66,19 @@ def _needed(network: Network, outputs: Sequence[Layer]) -> set[int]:
     return needed
 
 
-def _add_outputs(whole: Conversion, ends: Sequence[Placed]) -> None:
-    for placed in ends:
-        value, shape = whole.outputs[placed.layer.position], placed.passed.shape
+def _add_outputs(whole: Conversion, ends: Sequence[SizedLayer]) -> None:
+    for sized in ends:
+        value, shape = whole.outputs[sized.layer.position], sized.passed.shape
         if len(shape) == 1:
             shape = (*shape, 1, 1)
-            value = Nodes(whole, placed).reshape(value, shape)
-        whole.graph.output(value, placed.layer.name, shape)
+            value = Nodes(whole, sized).reshape(value, shape)
+        whole.graph.output(value, sized.layer.name, shape)
 
 
-def _add_boxes(whole: Conversion, ends: Sequence[Placed]) -> None:
+def _add_boxes(whole: Conversion, ends: Sequence[SizedLayer]) -> None:
     found = [(Nodes(whole, each), each.layer.op) for each in ends if isinstance(each.layer.op, Head | Detection)]
     if not found:
-        name = whole.layout.network.source.name
+        name = whole.shapes.network.source.name
         raise SettingError(f"decode: {name} has no [yolo], [region] or [detection] layer; leave --decode out")
     for op, head in found:
         op.refuse_if(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from netfit.errors import FileError
-from netfit.formats.text import TextFile
+from netfit.text import TextFile
 
 
 class Conv(NamedTuple):
@@ -180,7 +180,7 @@ class Implicit(NamedTuple):
     atoms: int
 
 
-class Plain(NamedTuple):
+class SimpleOp(NamedTuple):
     """activation, avgpool, batchnorm, cost, dropout and empty."""
 
     activation: str = "linear"
@@ -189,7 +189,7 @@ class Plain(NamedTuple):
 
 Op: TypeAlias = (
     Conv | Connected | Local | Pool | Route | Shortcut | Gate | Upsample | Reorg | Crop | Head | Detection
-    | Contrastive | Softmax | Normalization | Recurrent | ConvRecurrent | History | Implicit | Plain
+    | Contrastive | Softmax | Normalization | Recurrent | ConvRecurrent | History | Implicit | SimpleOp
 )  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from netfit.formats.darknet.shapes import Layout, Placed
+from netfit.formats.darknet.shapes import NetworkShapes, SizedLayer
 from netfit.formats.onnx.builder import GraphBuilder, Weight
 from netfit.shapes import Shape
 
@@ -18,9 +18,9 @@ class Conversion:
     """A whole network on its way to ONNX."""
 
     graph: GraphBuilder
-    layout: Layout
+    shapes: NetworkShapes
     image: ir.Value
-    tensors: Callable[[Placed], Mapping[str, Weight]]
+    tensors: Callable[[SizedLayer], Mapping[str, Weight]]
     outputs: dict[int, ir.Value] = field(default_factory=dict)
     """What each layer passes on, in the shape of its `passed`."""
     weights: dict[int, dict[str, ir.Value]] = field(default_factory=dict)
@@ -31,23 +31,23 @@ class Nodes:
     """Calling it adds a node named after the layer; an input that is not a value becomes a constant."""
 
     whole: Conversion
-    placed: Placed
+    sized: SizedLayer
 
     def __call__(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
         values = (each if each is None or isinstance(each, ir.Value) else self._constant(each) for each in inputs)
-        return self.whole.graph.op(kind, *values, name=self.placed.layer.name, **attributes)
+        return self.whole.graph.op(kind, *values, name=self.sized.layer.name, **attributes)
 
     @property
     def input(self) -> ir.Value:
-        index = self.placed.layer.position
+        index = self.sized.layer.position
         return self.whole.outputs[index - 1] if index else self.whole.image
 
     def weights(self, index: int | None = None) -> dict[str, ir.Value]:
         """Its stored tensors by name, or those of the layer `index`."""
-        placed, made = self.placed if index is None else self.whole.layout.layers[index], self.whole.weights
-        layer = placed.layer
+        sized, made = self.sized if index is None else self.whole.shapes.layers[index], self.whole.weights
+        layer = sized.layer
         if layer.position not in made:
-            tensors = self.whole.tensors(placed).items()
+            tensors = self.whole.tensors(sized).items()
             made[layer.position] = {key: self.whole.graph.weight(f"{layer.name}.{key}", each) for key, each in tensors}
         return made[layer.position]
 
@@ -64,8 +64,8 @@ class Nodes:
     def refuse_if(self, condition: bool, reason: str) -> None:
         if condition:
             problem = f"cannot be converted to ONNX: {reason}; change the layer, or keep this network in Darknet"
-            raise self.whole.layout.network.error(self.placed.layer, problem)
+            raise self.whole.shapes.network.error(self.sized.layer, problem)
 
     def _constant(self, values: Any) -> ir.Value:
-        name, graph = f"{self.placed.layer.name}.constant", self.whole.graph
+        name, graph = f"{self.sized.layer.name}.constant", self.whole.graph
         return graph.weight(name, values) if isinstance(values, Weight) else graph.constant(values, name)

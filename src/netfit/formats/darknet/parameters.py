@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from netfit.formats.darknet.network import Connected, Conv, Implicit, Local, Op, Shortcut
-from netfit.formats.darknet.shapes import Dims, Placed
+from netfit.formats.darknet.shapes import Dims, SizedLayer
 from netfit.shapes import Shape
 
 
@@ -13,18 +13,18 @@ def kernel_size(conv: Conv, channels: int) -> int:
     return channels // conv.groups * conv.filters * conv.size * conv.size
 
 
-def stored_tensors(placed: Placed) -> dict[str, Shape]:
+def stored_tensors(sized: SizedLayer) -> dict[str, Shape]:
     """The shapes of a layer's own tensors by name, sub-layers aside."""
-    if placed.layer.kind == "batchnorm":
-        return {"bias": (placed.output.c,), **_statistics(placed.output.c)}
-    return _tensors(placed.layer.op, placed.input, placed.output)
+    if sized.layer.kind == "batchnorm":
+        return {"bias": (sized.output.c,), **_statistics(sized.output.c)}
+    return _tensors(sized.layer.op, sized.input, sized.output)
 
 
-def parameter_count(placed: Placed) -> int:
+def parameter_count(sized: SizedLayer) -> int:
     """Values in the file, batch-norm statistics included. A blur's fixed weights are not stored."""
-    count = sum(map(math.prod, stored_tensors(placed).values()))
-    if placed.parts and placed.layer.kind not in ("convolutional", "maxpool"):
-        count += sum(math.prod(shape) for part in placed.parts for shape in _tensors(*part).values())
+    count = sum(map(math.prod, stored_tensors(sized).values()))
+    if sized.parts and sized.layer.kind not in ("convolutional", "maxpool"):
+        count += sum(math.prod(shape) for part in sized.parts for shape in _tensors(*part).values())
     return count
 
 

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 from netfit.errors import FileError
 from netfit.formats.darknet import network as ops
-from netfit.formats.darknet.cfg import Notes, Section, split_sections
+from netfit.formats.darknet.cfg import Section, WarningLog, split_sections
 from netfit.formats.darknet.network import Layer, NetOptions, Network, Op
-from netfit.formats.text import TextFile
+from netfit.text import TextFile
 
 ACTIVATIONS = (
     "linear", "leaky", "logistic", "mish", "swish", "relu", "relu6", "hard_mish", "elu", "selu", "gelu", "tanh",
@@ -40,7 +40,7 @@ Earlier: TypeAlias = Sequence[Layer]
 
 def read_network(source: TextFile) -> tuple[Network, list[str]]:
     """The network and the warnings about its file."""
-    notes = Notes(source.name)
+    notes = WarningLog(source.name)
     sections = split_sections(source, notes)
     if not sections:
         raise FileError(source.name, "has no sections; a cfg starts with [net], followed by its layers")
@@ -311,9 +311,9 @@ _READERS: dict[str, Callable[[Section, Earlier], Op]] = {
     "normalization": _normalization,
     "implicit": _implicit,
     "history": lambda section, _: ops.History(section.integer("history_size", 4, least=1)),
-    "activation": lambda section, _: ops.Plain(activation=_activation(section, "linear")),
-    "dropout": lambda section, _: ops.Plain(dropblock=section.switch("dropblock")),
-    **dict.fromkeys(("avgpool", "batchnorm", "cost", "empty"), lambda *_: ops.Plain()),
+    "activation": lambda section, _: ops.SimpleOp(activation=_activation(section, "linear")),
+    "dropout": lambda section, _: ops.SimpleOp(dropblock=section.switch("dropblock")),
+    **dict.fromkeys(("avgpool", "batchnorm", "cost", "empty"), lambda *_: ops.SimpleOp()),
     **dict.fromkeys(("sam", "scale_channels"), _gate),
     **dict.fromkeys(("reorg", "reorg3d"), _reorg),
     **dict.fromkeys(("yolo", "gaussian_yolo", "region"), _head),

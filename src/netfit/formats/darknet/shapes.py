@@ -39,7 +39,7 @@ def flat(size: int) -> Dims:
     return Dims(0, 0, 0, size)
 
 
-class Part(NamedTuple):
+class Sublayer(NamedTuple):
     """A convolution or a connected layer inside another layer."""
 
     op: Conv | Connected
@@ -47,24 +47,24 @@ class Part(NamedTuple):
     output: Dims
 
 
-class Placed(NamedTuple):
+class SizedLayer(NamedTuple):
     layer: Layer
     input: Dims
     output: Dims
     """Its own buffer, which routes and shortcuts read."""
     passed: Dims
     """What the next layer receives: the blurred output where there is one."""
-    parts: tuple[Part, ...] = ()
+    parts: tuple[Sublayer, ...] = ()
     """The last one holds the output of an rnn or a crnn."""
 
 
 @dataclass(eq=False)
-class Layout:
+class NetworkShapes:
     network: Network
     input: Dims
-    before: Layout | None
+    before: NetworkShapes | None
     """What it was resized from, if it was."""
-    layers: list[Placed] = field(default_factory=list)
+    layers: list[SizedLayer] = field(default_factory=list)
     """Cut short where sizes stop making sense after a layer of unknown kind."""
     faults: dict[str, str] = field(default_factory=dict)
     """What Darknet would crash on: the first such layer of each kind."""
@@ -92,50 +92,50 @@ def input_dims(network: Network, spec: InputSpec | None) -> Dims:
 
 
 @functools.lru_cache(maxsize=8)
-def lay_out(network: Network, first: Dims, before: Layout | None = None) -> Layout:
+def infer_shapes(network: Network, first: Dims, before: NetworkShapes | None = None) -> NetworkShapes:
     """Every layer's sizes for the input `first`, as parsed or, given `before`, as `resize_network` leaves them."""
-    layout = Layout(network, first, before)
+    shapes = NetworkShapes(network, first, before)
     dims, guessing = first, False
     for layer in network.layers[: len(before.layers) if before else None]:
         guessing = guessing or layer.op is None
         try:
-            placed = _place(layout, layer, dims)
+            sized = _sized(shapes, layer, dims)
         except FileError:
             if guessing:
                 break
             raise
-        layout.layers.append(placed)
-        dims = placed.passed
-    return layout
+        shapes.layers.append(sized)
+        dims = sized.passed
+    return shapes
 
 
-def _place(layout: Layout, layer: Layer, dims: Dims) -> Placed:
+def _sized(shapes: NetworkShapes, layer: Layer, dims: Dims) -> SizedLayer:
     rule = _RULES.get(layer.kind)
     if not dims.c and layer.kind in _NEED_IMAGE:
-        raise _not_an_image(layout, layer)
-    result = rule(layout, layer, layer.op, dims) if rule else dims
-    placed = result if isinstance(result, Placed) else Placed(layer, dims, result, result)
-    c, h, w, size = placed.passed
+        raise _not_an_image(shapes, layer)
+    result = rule(shapes, layer, layer.op, dims) if rule else dims
+    sized = result if isinstance(result, SizedLayer) else SizedLayer(layer, dims, result, result)
+    c, h, w, size = sized.passed
     if size < 1 or h < 0 or w < 0:
-        raise layout.network.error(layer, f"leaves nothing of its {dims} input; use a larger input")
+        raise shapes.network.error(layer, f"leaves nothing of its {dims} input; use a larger input")
     if max(c, h, w) > limits.DIMENSION or size > limits.SIZE_BYTES:
-        raise layout.network.error(layer, f"gives {placed.passed}, past the limit on sizes; use a smaller input")
-    return placed
+        raise shapes.network.error(layer, f"gives {sized.passed}, past the limit on sizes; use a smaller input")
+    return sized
 
 
-def _not_an_image(layout: Layout, layer: Layer) -> FileError:
-    previous = layout.layers[-1].layer if layout.layers else None
+def _not_an_image(shapes: NetworkShapes, layer: Layer) -> FileError:
+    previous = shapes.layers[-1].layer if shapes.layers else None
     if previous and isinstance(previous.op, ops.Route):
-        joined = (f"{index} ({layout.layers[index].output})" for index in previous.op.sources)
-        step = stride_of(layout.network)
+        joined = (f"{index} ({shapes.layers[index].output})" for index in previous.op.sources)
+        step = stride_of(shapes.network)
         advice = (
-            f"make the width and height multiples of {step}, the network's stride: {nearest_sides(layout.input, step)}"
-            if layout.input.h % step or layout.input.w % step
+            f"make the width and height multiples of {step}, the network's stride: {nearest_sides(shapes.input, step)}"
+            if shapes.input.h % step or shapes.input.w % step
             else "check its layers= line"
         )
-        return layout.network.error(previous, f"cannot join layers {format_names(joined)}; {advice}")
+        return shapes.network.error(previous, f"cannot join layers {format_names(joined)}; {advice}")
     giver = f"[{previous.kind}] before it" if previous else "[net], without width, height and channels,"
-    return layout.network.error(layer, f"needs an image, and the {giver} gives none")
+    return shapes.network.error(layer, f"needs an image, and the {giver} gives none")
 
 
 @functools.lru_cache(maxsize=1)
@@ -173,67 +173,63 @@ def _convolved(conv: Conv, dims: Dims) -> Dims:
     return image(conv.filters, _side(dims.h + extra, down), _side(dims.w + extra, across))
 
 
-def _blurred(layout: Layout, layer: Layer, op: Conv | ops.Pool, dims: Dims, output: Dims) -> Placed:
+def _blurred(shapes: NetworkShapes, layer: Layer, op: Conv | ops.Pool, dims: Dims, output: Dims) -> SizedLayer:
     if not op.antialiasing:
-        return Placed(layer, dims, output, output)
-    if layout.before:
-        layout.fault(layer, "has antialiasing, which Darknet does not resize, so later layers grow; set random=0")
-        return Placed(layer, dims, output, output, layout.before.layers[layer.position].parts)
+        return SizedLayer(layer, dims, output, output)
+    if shapes.before:
+        shapes.fault(layer, "has antialiasing, which Darknet does not resize, so later layers grow; set random=0")
+        return SizedLayer(layer, dims, output, output, shapes.before.layers[layer.position].parts)
     size, padding = (2, 0) if op.antialiasing == 2 else (3, 1)
     blur = Conv(output.c, size, op.stride, padding, groups=output.c)
     passed = _convolved(blur, output)
-    return Placed(layer, dims, output, passed, (Part(blur, output, passed),))
+    return SizedLayer(layer, dims, output, passed, (Sublayer(blur, output, passed),))
 
 
-def _convolutional(layout: Layout, layer: Layer, op: Conv, dims: Dims) -> Placed:
+def _convolutional(shapes: NetworkShapes, layer: Layer, op: Conv, dims: Dims) -> SizedLayer:
     if op.groups > dims.c:
-        raise layout.network.error(layer, f"has groups={op.groups} and only {dims.c} channels; give fewer groups")
+        raise shapes.network.error(layer, f"has groups={op.groups} and only {dims.c} channels; give fewer groups")
     if op.share is not None:
-        owner = layout.layers[op.share]
+        owner = shapes.layers[op.share]
         theirs = owner.layer.op
-        same = isinstance(theirs, Conv) and (theirs.filters, theirs.size, theirs.groups) == (
-            op.filters,
-            op.size,
-            op.groups,
-        )
-        if not same or owner.input.c != dims.c:
-            raise layout.network.error(layer, f"has other weights than layer {op.share}; check its share_index")
-    return _blurred(layout, layer, op, dims, _convolved(op, dims))
+        kernel = (theirs.filters, theirs.size, theirs.groups, owner.input.c) if isinstance(theirs, Conv) else None
+        if kernel != (op.filters, op.size, op.groups, dims.c):
+            raise shapes.network.error(layer, f"has other weights than layer {op.share}; check its share_index")
+    return _blurred(shapes, layer, op, dims, _convolved(op, dims))
 
 
-def _pool(layout: Layout, layer: Layer, op: ops.Pool, dims: Dims) -> Placed:
+def _pool(shapes: NetworkShapes, layer: Layer, op: ops.Pool, dims: Dims) -> SizedLayer:
     down, across = (1, 1) if op.antialiasing else op.stride
     extra = op.padding - op.size
     output = image(op.depth_channels or dims.c, _side(dims.h + extra, down), _side(dims.w + extra, across))
-    if op.depth_channels and not layout.before:
+    if op.depth_channels and not shapes.before:
         output = image(op.depth_channels, dims.h, dims.w)
-    return _blurred(layout, layer, op, dims, output)
+    return _blurred(shapes, layer, op, dims, output)
 
 
-def _local(layout: Layout, layer: Layer, op: ops.Local, dims: Dims) -> Dims:
+def _local(shapes: NetworkShapes, layer: Layer, op: ops.Local, dims: Dims) -> Dims:
     lost = 1 if op.pad else op.size
     return image(op.filters, _side(dims.h - lost, op.stride), _side(dims.w - lost, op.stride))
 
 
-def _route(layout: Layout, layer: Layer, op: ops.Route, dims: Dims) -> Dims:
-    sources = [layout.layers[index].output for index in op.sources]
+def _route(shapes: NetworkShapes, layer: Layer, op: ops.Route, dims: Dims) -> Dims:
+    sources = [shapes.layers[index].output for index in op.sources]
     _, h, w, _ = sources[0]
     channels, size = sum(each.c for each in sources) // op.groups, sum(each.size for each in sources) // op.groups
     if all(each.h == h and each.w == w for each in sources):
         return Dims(channels, h, w, size) if channels else flat(size)
-    if not layout.before:
+    if not shapes.before:
         return flat(size)
-    step = stride_of(layout.network)
-    layout.fault(layer, f"stops Darknet at the resize, as its sources then differ; set resize_step={step} or random=0")
+    step = stride_of(shapes.network)
+    shapes.fault(layer, f"stops Darknet at the resize, as its sources then differ; set resize_step={step} or random=0")
     return Dims(channels, h, w, size)
 
 
-def _shortcut(layout: Layout, layer: Layer, op: ops.Shortcut, dims: Dims) -> Dims:
+def _shortcut(shapes: NetworkShapes, layer: Layer, op: ops.Shortcut, dims: Dims) -> Dims:
     for index in op.sources:
-        other = layout.layers[index].output
+        other = shapes.layers[index].output
         if (other.h, other.w) != (dims.h, dims.w):
             problem = f"adds layer {index}, which has another width or height; this stops Darknet"
-            layout.fault(layer, f"{problem}, and a build with NDEBUG adds the buffers with their pixels misaligned")
+            shapes.fault(layer, f"{problem}, and a build with NDEBUG adds the buffers with their pixels misaligned")
     return dims
 
 
@@ -244,38 +240,38 @@ def gate_dims(kind: str, op: ops.Gate, other: Dims) -> Dims:
     return image(1, other.h, other.w) if op.scale_wh else image(other.c, 1, 1)
 
 
-def _gate(layout: Layout, layer: Layer, op: ops.Gate, dims: Dims) -> Dims:
-    other = layout.layers[op.source].output
+def _gate(shapes: NetworkShapes, layer: Layer, op: ops.Gate, dims: Dims) -> Dims:
+    other = shapes.layers[op.source].output
     wanted = gate_dims(layer.kind, op, other)
     if dims != wanted:
-        layout.fault(layer, f"multiplies {other} by {dims}, which stops Darknet; it needs {wanted}")
+        shapes.fault(layer, f"multiplies {other} by {dims}, which stops Darknet; it needs {wanted}")
     return other
 
 
-def _upsample(layout: Layout, layer: Layer, op: ops.Upsample, dims: Dims) -> Dims:
+def _upsample(shapes: NetworkShapes, layer: Layer, op: ops.Upsample, dims: Dims) -> Dims:
     if op.stride < 0:
         return image(dims.c, dims.h // -op.stride, dims.w // -op.stride)
     return image(dims.c, dims.h * op.stride, dims.w * op.stride)
 
 
-def _reorg(layout: Layout, layer: Layer, op: ops.Reorg, dims: Dims) -> Dims:
+def _reorg(shapes: NetworkShapes, layer: Layer, op: ops.Reorg, dims: Dims) -> Dims:
     if op.reverse:
         return image(dims.c // op.stride**2, dims.h * op.stride, dims.w * op.stride)
     return image(dims.c * op.stride**2, dims.h // op.stride, dims.w // op.stride)
 
 
-def _crop(layout: Layout, layer: Layer, op: ops.Crop, dims: Dims) -> Dims:
-    if not layout.before:
+def _crop(shapes: NetworkShapes, layer: Layer, op: ops.Crop, dims: Dims) -> Dims:
+    if not shapes.before:
         return image(dims.c, op.height, op.width)
-    height = layout.before.layers[layer.position].input.h
+    height = shapes.before.layers[layer.position].input.h
     return image(dims.c, dims.h * op.height // height, dims.w * op.height // height)
 
 
-def _head(layout: Layout, layer: Layer, op: ops.Head, dims: Dims) -> Dims:
+def _head(shapes: NetworkShapes, layer: Layer, op: ops.Head, dims: Dims) -> Dims:
     if dims.c != op.channels:
-        giver = layout.layers[-1].layer if layout.layers else layer
+        giver = shapes.layers[-1].layer if shapes.layers else layer
         per_anchor = f"{op.classes} classes + {op.box_values + 1}"
-        raise layout.network.error(
+        raise shapes.network.error(
             layer,
             f"needs {len(op.mask)} anchors x ({per_anchor}) = {op.channels} channels and gets {dims.c}; "
             f"set filters={op.channels} in the section at line {giver.line}",
@@ -283,16 +279,16 @@ def _head(layout: Layout, layer: Layer, op: ops.Head, dims: Dims) -> Dims:
     return image(dims.c, dims.h, dims.w)
 
 
-def _detection(layout: Layout, layer: Layer, op: ops.Detection, dims: Dims) -> Dims:
+def _detection(shapes: NetworkShapes, layer: Layer, op: ops.Detection, dims: Dims) -> Dims:
     wanted = op.side**2 * ((1 + op.coords) * op.boxes + op.classes)
     if dims.size != wanted:
-        layout.fault(layer, f"gets {dims.size} values, which stops Darknet; the layer before must give {wanted}")
+        shapes.fault(layer, f"gets {dims.size} values, which stops Darknet; the layer before must give {wanted}")
     return flat(dims.size)
 
 
-def _recurrent(layout: Layout, layer: Layer, op: ops.Recurrent, dims: Dims) -> Placed:
-    def connected(inputs: int, outputs: int) -> Part:
-        return Part(Connected(outputs, op.batch_normalize), image(inputs, 1, 1), image(outputs, 1, 1))
+def _recurrent(shapes: NetworkShapes, layer: Layer, op: ops.Recurrent, dims: Dims) -> SizedLayer:
+    def connected(inputs: int, outputs: int) -> Sublayer:
+        return Sublayer(Connected(outputs, op.batch_normalize), image(inputs, 1, 1), image(outputs, 1, 1))
 
     if layer.kind == "rnn":
         parts = [connected(dims.size, op.hidden), connected(op.hidden, op.hidden), connected(op.hidden, op.outputs)]
@@ -300,13 +296,13 @@ def _recurrent(layout: Layout, layer: Layer, op: ops.Recurrent, dims: Dims) -> P
         gates = 3 if layer.kind == "gru" else 4
         parts = gates * [connected(dims.size, op.outputs), connected(op.outputs, op.outputs)]
     output = flat(op.outputs) if layer.kind == "gru" else image(op.outputs, 1, 1)
-    return Placed(layer, dims, output, output, tuple(parts))
+    return SizedLayer(layer, dims, output, output, tuple(parts))
 
 
-def _conv_recurrent(layout: Layout, layer: Layer, op: ops.ConvRecurrent, dims: Dims) -> Placed:
-    def conv(channels: int, filters: int) -> Part:
+def _conv_recurrent(shapes: NetworkShapes, layer: Layer, op: ops.ConvRecurrent, dims: Dims) -> SizedLayer:
+    def conv(channels: int, filters: int) -> Sublayer:
         inner, given = op.conv._replace(filters=filters), image(channels, dims.h, dims.w)
-        return Part(inner, given, _convolved(inner, given))
+        return Sublayer(inner, given, _convolved(inner, given))
 
     filters = op.conv.filters
     if layer.kind == "crnn":
@@ -314,16 +310,16 @@ def _conv_recurrent(layout: Layout, layer: Layer, op: ops.ConvRecurrent, dims: D
     else:
         parts = 4 * [conv(dims.c, filters)] + 3 * op.peephole * [conv(filters, filters)]
         parts += [conv(2 * filters, filters)] if op.bottleneck else 4 * [conv(filters, filters)]
-        if op.bottleneck and layout.before:
-            layout.fault(layer, "has bottleneck=1, which Darknet crashes in resizing; set random=0")
-    return Placed(layer, dims, parts[-1].output, parts[-1].output, tuple(parts))
+        if op.bottleneck and shapes.before:
+            shapes.fault(layer, "has bottleneck=1, which Darknet crashes in resizing; set random=0")
+    return SizedLayer(layer, dims, parts[-1].output, parts[-1].output, tuple(parts))
 
 
 _NEED_IMAGE = frozenset(
     {"convolutional", "local", "maxpool", "local_avgpool", "avgpool", "crop", "reorg", "reorg3d", "upsample"}
     | {"batchnorm", "normalization", "shortcut", "yolo", "gaussian_yolo", "region", "crnn", "conv_lstm", "history"}
 )
-_RULES: dict[str, Callable[[Layout, Layer, Any, Dims], Dims | Placed]] = {
+_RULES: dict[str, Callable[[NetworkShapes, Layer, Any, Dims], Dims | SizedLayer]] = {
     "convolutional": _convolutional,
     "connected": lambda _, __, op, dims: image(op.outputs, 1, 1),
     "local": _local,

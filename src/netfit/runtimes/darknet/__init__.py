@@ -5,33 +5,32 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from netfit.formats import Model
 from netfit.formats.darknet import Network
 from netfit.runtimes.base import Runtime
 from netfit.runtimes.darknet import cautions, edits, knobs, log, options
 from netfit.runtimes.darknet.findings import explain
+from netfit.runtimes.darknet.options import DarknetSettings
 from netfit.runtimes.darknet.process import Process, replay_process
-from netfit.runtimes.darknet.run import plan_run
+from netfit.runtimes.darknet.run import configure
 from netfit.runtimes.knobs import Knob, Scale
 from netfit.runtimes.replay import Replay
-from netfit.runtimes.settings import Settings
 
 
-class Darknet(Runtime[Network, Any]):
+class Darknet(Runtime[Network, options.DarknetOptions]):
     name = "darknet"
     formats = ("darknet",)
     devices = ("cuda", "cpu")
     precisions = ("fp32", "fp16", "amp")
     optimizers = ("sgd", "adam", "none")
-    options = options.OPTIONS
+    options = options.AllOptions
 
-    def resolve(self, model: Model[Network], settings: Settings) -> Settings:
+    def resolve(self, model: Model[Network], settings: DarknetSettings) -> DarknetSettings:
         return options.resolve(model.network, settings)
 
-    def replay(self, model: Model[Network], settings: Settings) -> Replay:
-        run = plan_run(model.network, settings)
+    def replay(self, model: Model[Network], settings: DarknetSettings) -> Replay:
+        run = configure(model.network, settings)
         rows = log.layer_rows(run)
         parameters = sum(row.parameters for row in rows)
         process = replay_process(run, parameters)
@@ -43,20 +42,20 @@ class Darknet(Runtime[Network, Any]):
             exact=["every layer's buffers", *(["pinned host memory"] if run.gpu else [])],
             modelled=_modelled(process),
             unknown=list(cautions.unknowns(run)),
-            warnings=list(cautions.warnings(run, settings, process.network.layout)),
+            warnings=list(cautions.warnings(run, settings, process.network.shapes)),
             explain=partial(explain, process),
         )
 
-    def knobs(self, model: Model[Network], settings: Settings) -> Sequence[Knob]:
-        return list(knobs.knobs(plan_run(model.network, settings), settings))
+    def knobs(self, model: Model[Network], settings: DarknetSettings) -> Sequence[Knob]:
+        return list(knobs.knobs(configure(model.network, settings), settings))
 
-    def scales(self, model: Model[Network], settings: Settings) -> Sequence[Scale]:
-        return list(knobs.scales(plan_run(model.network, settings), settings))
+    def scales(self, model: Model[Network], settings: DarknetSettings) -> Sequence[Scale]:
+        return list(knobs.scales(configure(model.network, settings), settings))
 
-    def instructions(self, model: Model[Network], before: Settings, after: Settings) -> Sequence[str]:
+    def instructions(self, model: Model[Network], before: DarknetSettings, after: DarknetSettings) -> Sequence[str]:
         return list(edits.instructions(model.network, before, after))
 
-    def rewrite(self, model: Model[Network], settings: Settings, target: Path) -> Mapping[Path, bytes]:
+    def rewrite(self, model: Model[Network], settings: DarknetSettings, target: Path) -> Mapping[Path, bytes]:
         return {target: edits.rewritten(model.network, settings, target)}
 
 

@@ -10,239 +10,237 @@ from typing import Any
 
 from netfit.formats.darknet import network as ops
 from netfit.formats.darknet.parameters import kernel_size, parameter_count
-from netfit.formats.darknet.shapes import Dims, Part, Placed
-from netfit.runtimes.darknet import roles
-from netfit.runtimes.darknet.roles import DELTA, FLOAT, OUTPUT, Block
-from netfit.runtimes.darknet.run import Run
+from netfit.formats.darknet.shapes import Dims, SizedLayer, Sublayer
+from netfit.runtimes.darknet.roles import FLOAT, Request, Role
+from netfit.runtimes.darknet.run import RunConfig
+from netfit.units import round_up
 
+OUTPUT, DELTA = Role.OUTPUT, Role.DELTA
 LAYER_RECORD = 2616
 """sizeof(layer) in the CPU build on x86-64."""
 
 KEEPS_INPUT = ("swish", "mish", "hard_mish")
 """Activations whose gradient needs their input."""
 
-_AS_INNER = {
-    OUTPUT: roles.INNER,
-    DELTA: roles.INNER_DELTA,
-    roles.NORM_INPUT: roles.INNER,
-    roles.ACTIVATION_INPUT: roles.INNER,
-}
+_AS_INNER = {DELTA: Role.INNER_DELTA} | dict.fromkeys((OUTPUT, Role.NORM_INPUT, Role.ACTIVATION_INPUT), Role.INNER)
 _CONTRASTIVE_PAIR = 28
 """sizeof(contrastive_params)."""
 
 
-def layer_blocks(run: Run, placed: Placed, train: bool) -> list[Block]:
+def layer_requests(run: RunConfig, sized: SizedLayer, train: bool) -> list[Request]:
     """`train` is False in inference and for a frozen layer."""
-    op = placed.layer.op
-    if op is None:
-        return []
-    return _RULES.get(placed.layer.kind, _output_and_delta)(
-        run, placed, op, train, FLOAT * run.batch * placed.output.size
-    )
+    op, rule = sized.layer.op, _RULES.get(sized.layer.kind, _output_and_delta)
+    return [] if op is None else rule(run, sized, op, train, FLOAT * run.batch * sized.output.size)
 
 
 def bit_align(output: Dims) -> int:
     """An XNOR convolution's output positions, padded."""
-    return (output.h * output.w // 32 + 1) * 32
+    return round_up(output.h * output.w + 1, 32)
 
 
 def padded_taps(conv: ops.Conv, given: Dims) -> int:
     """An XNOR filter's length, padded."""
-    return (conv.size**2 * given.c // 256 + 1) * 256
+    return round_up(conv.size**2 * given.c + 1, 256)
 
 
-def _output_and_delta(run: Run, placed: Placed, op: object, train: bool, area: int) -> list[Block]:
+def _output_and_delta(run: RunConfig, sized: SizedLayer, op: object, train: bool, area: int) -> list[Request]:
     return [(OUTPUT, area), (DELTA, area)]
 
 
-def _conv(run: Run, conv: ops.Conv, given: Dims, output: Dims, batch: int, train: bool) -> list[Block]:
+def _conv(run: RunConfig, conv: ops.Conv, given: Dims, output: Dims, batch: int, train: bool) -> list[Request]:
     area = FLOAT * batch * output.size
-    blocks = [] if conv.share is not None else _conv_weights(run, conv, given, train)
-    blocks.append((OUTPUT, area))
+    made = [] if conv.share is not None else _conv_weights(run, conv, given, train)
+    made.append((OUTPUT, area))
     if train:
-        blocks.append((DELTA, area))
+        made.append((DELTA, area))
         if conv.batch_normalize:
-            blocks += [(roles.NORM_INPUT, area)] if run.cudnn else [(roles.NORM_INPUT, area), (roles.NORMALIZED, area)]
+            made += [(Role.NORM_INPUT, area)] if run.cudnn else [(Role.NORM_INPUT, area), (Role.NORMALIZED, area)]
     if conv.activation in KEEPS_INPUT and (train or not run.gpu):
-        blocks.append((roles.ACTIVATION_INPUT, area))
-    return blocks
+        made.append((Role.ACTIVATION_INPUT, area))
+    return made
 
 
-def _conv_weights(run: Run, conv: ops.Conv, given: Dims, train: bool) -> list[Block]:
+def _conv_weights(run: RunConfig, conv: ops.Conv, given: Dims, train: bool) -> list[Request]:
     kernel, vector = FLOAT * kernel_size(conv, given.c), FLOAT * conv.filters
     half = (kernel // FLOAT // 2 + 1) * FLOAT
-    blocks = [(roles.WEIGHTS, kernel), (roles.BIASES, vector)]
+    made = [(Role.WEIGHTS, kernel), (Role.BIASES, vector)]
     if conv.batch_normalize:
-        blocks.append((roles.STATISTICS, 3 * vector))
+        made.append((Role.STATISTICS, 3 * vector))
     if run.half:
-        blocks += [(roles.HALF_WEIGHTS, half), (roles.HALF_GRADIENT, half)] if train else [(roles.HALF_WEIGHTS, half)]
+        made += [(Role.HALF_WEIGHTS, half), (Role.HALF_GRADIENT, half)] if train else [(Role.HALF_WEIGHTS, half)]
     if train:
         for_norm = conv.batch_normalize * (7 if run.gpu and not run.cudnn else 5)
-        blocks += [(roles.WEIGHT_GRADIENT, kernel), (roles.VECTOR_GRADIENT, (1 + for_norm) * vector)]
+        made += [(Role.WEIGHT_GRADIENT, kernel), (Role.VECTOR_GRADIENT, (1 + for_norm) * vector)]
         if not run.gpu:
-            blocks.append((roles.AVERAGES, kernel + (1 + conv.batch_normalize) * vector))
-    return blocks
+            made.append((Role.AVERAGES, kernel + (1 + conv.batch_normalize) * vector))
+    return made
 
 
-def _xnor(run: Run, conv: ops.Conv, given: Dims, output: Dims, batch: int) -> list[Block]:
-    copies = [(roles.WEIGHT_COPY, FLOAT * kernel_size(conv, given.c)), (roles.WEIGHT_COPY, FLOAT * conv.filters)]
+def _xnor(run: RunConfig, conv: ops.Conv, given: Dims, output: Dims, batch: int) -> list[Request]:
+    copies = [(Role.WEIGHT_COPY, FLOAT * kernel_size(conv, given.c)), (Role.WEIGHT_COPY, FLOAT * conv.filters)]
     if run.gpu:
-        return [*copies, (roles.STATE, FLOAT * batch * given.size)]
+        return [*copies, (Role.STATE, FLOAT * batch * given.size)]
     packed = FLOAT * (given.c // 32 * given.h * given.w + 1) + padded_taps(conv, given) * bit_align(output) // 8
-    return [*copies, (roles.KEPT_STATE, FLOAT * batch * given.size), (roles.SCRATCH, packed)]
+    return [*copies, (Role.KEPT_STATE, FLOAT * batch * given.size), (Role.SCRATCH, packed)]
 
 
-def _convolutional(run: Run, placed: Placed, op: ops.Conv, train: bool, area: int) -> list[Block]:
-    blocks = _conv(run, op, placed.input, placed.output, run.batch, train)
-    kernel, vector = FLOAT * kernel_size(op, placed.input.c), FLOAT * op.filters
+def _convolutional(run: RunConfig, sized: SizedLayer, op: ops.Conv, train: bool, area: int) -> list[Request]:
+    made = _conv(run, op, sized.input, sized.output, run.batch, train)
+    kernel, vector = FLOAT * kernel_size(op, sized.input.c), FLOAT * op.filters
     if run.net.adam:
-        blocks += [(roles.MOMENTS, kernel), (roles.MOMENTS, kernel), (roles.VECTOR_MOMENTS, 4 * vector)]
+        made += [(Role.MOMENTS, kernel), (Role.MOMENTS, kernel), (Role.VECTOR_MOMENTS, 4 * vector)]
     if op.binary:
-        blocks.append((roles.WEIGHT_COPY, kernel if run.gpu else kernel + kernel // FLOAT + vector))
+        made.append((Role.WEIGHT_COPY, kernel if run.gpu else kernel + kernel // FLOAT + vector))
     if op.xnor:
-        blocks += _xnor(run, op, placed.input, placed.output, run.batch)
+        made += _xnor(run, op, sized.input, sized.output, run.batch)
     if op.deform and run.gpu:
-        blocks.append((roles.WEIGHT_COPY, kernel))
+        made.append((Role.WEIGHT_COPY, kernel))
     if op.assisted_excitation and run.gpu:
-        blocks += 2 * [(roles.STATE, area // op.filters)]
-    return blocks + _blur(run, placed, train, area) if placed.parts else blocks
+        made += 2 * [(Role.STATE, area // op.filters)]
+    return made + _blur(run, sized, train, area) if sized.parts else made
 
 
-def _blur(run: Run, placed: Placed, train: bool, area: int) -> list[Block]:
+def _blur(run: RunConfig, sized: SizedLayer, train: bool, area: int) -> list[Request]:
     """No resize touches these."""
-    fixed = {OUTPUT: roles.KEPT_STATE, DELTA: roles.FIXED_DELTA}
-    blocks = [(fixed.get(role, role), size) for part in placed.parts for role, size in _part(run, part, train)]
-    return [*blocks, (roles.KEPT_STATE, area)] if run.gpu else blocks
+    fixed = {OUTPUT: Role.KEPT_STATE, DELTA: Role.FIXED_DELTA}
+    made = [(fixed.get(role, role), size) for part in sized.parts for role, size in _part(run, part, train)]
+    return [*made, (Role.KEPT_STATE, area)] if run.gpu else made
 
 
-def _connected(run: Run, op: ops.Connected, given: Dims, batch: int) -> list[Block]:
+def _connected(run: RunConfig, op: ops.Connected, given: Dims, batch: int) -> list[Request]:
     """Gradients exist even in inference."""
     vector = FLOAT * op.outputs
-    blocks = [(roles.WEIGHTS, given.size * vector), (roles.BIASES, vector), (OUTPUT, batch * vector)]
-    blocks += [(roles.WEIGHT_GRADIENT, given.size * vector), (roles.VECTOR_GRADIENT, vector), (DELTA, batch * vector)]
+    made = [(Role.WEIGHTS, given.size * vector), (Role.BIASES, vector), (OUTPUT, batch * vector)]
+    made += [
+        (Role.WEIGHT_GRADIENT, given.size * vector),
+        (Role.VECTOR_GRADIENT, vector),
+        (DELTA, batch * vector),
+    ]
     if op.batch_normalize:
-        blocks += [(roles.STATISTICS, 3 * vector), (roles.VECTOR_GRADIENT, 5 * vector)]
-        blocks += [(roles.NORM_INPUT, batch * vector), (roles.NORMALIZED, batch * vector)]
-    return blocks
+        made += [(Role.STATISTICS, 3 * vector), (Role.VECTOR_GRADIENT, 5 * vector)]
+        made += [(Role.NORM_INPUT, batch * vector), (Role.NORMALIZED, batch * vector)]
+    return made
 
 
-def _part(run: Run, part: Part, train: bool, batch: int | None = None) -> list[Block]:
+def _part(run: RunConfig, part: Sublayer, train: bool, batch: int | None = None) -> list[Request]:
     op, given, output = part
     batch = batch or run.batch
     if isinstance(op, ops.Connected):
-        blocks = _connected(run, op, given, batch)
+        made = _connected(run, op, given, batch)
     else:
-        blocks = _conv(run, op, given, output, batch, train)
-        blocks += _xnor(run, op, given, output, batch // run.steps) if op.xnor else []
-    return blocks if run.gpu else [*blocks, (roles.RECORD, LAYER_RECORD)]
+        made = _conv(run, op, given, output, batch, train)
+        made += _xnor(run, op, given, output, batch // run.steps) if op.xnor else []
+    return made if run.gpu else [*made, (Role.RECORD, LAYER_RECORD)]
 
 
-def _recurrent(run: Run, placed: Placed, op: ops.Recurrent | ops.ConvRecurrent, train: bool, area: int) -> list[Block]:
-    kind, streams = placed.layer.kind, run.batch // run.steps
-    *inner, last = (_part(run, part, train, streams * run.steps) for part in placed.parts)
-    blocks = [(_AS_INNER.get(role, role), size) for part in inner for role, size in part]
+def _recurrent(
+    run: RunConfig, sized: SizedLayer, op: ops.Recurrent | ops.ConvRecurrent, train: bool, area: int
+) -> list[Request]:
+    kind, streams = sized.layer.kind, run.batch // run.steps
+    *inner, last = (_part(run, part, train, streams * run.steps) for part in sized.parts)
+    made = [(_AS_INNER.get(role, role), size) for part in inner for role, size in part]
     if kind in ("rnn", "crnn"):
-        return [*blocks, *last, (roles.STATE, FLOAT * streams * placed.parts[1].input.size * (run.steps + 1))]
-    blocks += [(_AS_INNER.get(role, role), size) for role, size in last]
-    step = FLOAT * streams * placed.output.size
+        return [*made, *last, (Role.STATE, FLOAT * streams * sized.parts[1].input.size * (run.steps + 1))]
+    made += [(_AS_INNER.get(role, role), size) for role, size in last]
+    step = FLOAT * streams * sized.output.size
     states = {"gru": (7, 7), "lstm": (14, 13), "conv_lstm": (15, 17)}[kind][run.gpu]
-    blocks += [(OUTPUT, step * run.steps), *states * [(roles.STATE, step)]]
+    made += [(OUTPUT, step * run.steps), *states * [(Role.STATE, step)]]
     if run.gpu or kind == "gru":
-        blocks.append((DELTA, step * run.steps))
+        made.append((DELTA, step * run.steps))
     if kind != "gru":
-        blocks.append((roles.STATE, step * run.steps))
+        made.append((Role.STATE, step * run.steps))
     if isinstance(op, ops.ConvRecurrent) and kind == "conv_lstm":
         if run.gpu:
-            blocks += 2 * op.bottleneck * [(roles.KEPT_STATE, 2 * step)]
+            made += 2 * op.bottleneck * [(Role.KEPT_STATE, 2 * step)]
         else:
-            blocks.append((roles.RECORD, (11 - len(placed.parts)) * LAYER_RECORD))  # all 11 exist, used or not
-    return blocks
+            made.append((Role.RECORD, (11 - len(sized.parts)) * LAYER_RECORD))  # all 11 exist, used or not
+    return made
 
 
-def _local(run: Run, placed: Placed, op: ops.Local, train: bool, area: int) -> list[Block]:
-    columns = FLOAT * placed.output.h * placed.output.w * placed.input.c * op.size**2
-    kernel, biases = columns * op.filters, FLOAT * placed.output.size
-    blocks = [(roles.WEIGHTS, kernel), (roles.BIASES, biases), (roles.SCRATCH, columns), (OUTPUT, area)]
-    return [*blocks, (roles.WEIGHT_GRADIENT, kernel), (roles.VECTOR_GRADIENT, biases), (DELTA, area)]
+def _local(run: RunConfig, sized: SizedLayer, op: ops.Local, train: bool, area: int) -> list[Request]:
+    columns = FLOAT * sized.output.h * sized.output.w * sized.input.c * op.size**2
+    kernel, biases = columns * op.filters, FLOAT * sized.output.size
+    made = [(Role.WEIGHTS, kernel), (Role.BIASES, biases), (Role.SCRATCH, columns), (OUTPUT, area)]
+    return [*made, (Role.WEIGHT_GRADIENT, kernel), (Role.VECTOR_GRADIENT, biases), (DELTA, area)]
 
 
-def _pool(run: Run, placed: Placed, op: ops.Pool, train: bool, area: int) -> list[Block]:
-    blocks = [(OUTPUT, area)]
+def _pool(run: RunConfig, sized: SizedLayer, op: ops.Pool, train: bool, area: int) -> list[Request]:
+    made = [(OUTPUT, area)]
     if train:
-        blocks += [(DELTA, area), (roles.STATE, area)] if placed.layer.kind == "maxpool" else [(DELTA, area)]
-    return blocks + _blur(run, placed, train, area) if placed.parts else blocks
+        made += [(DELTA, area), (Role.STATE, area)] if sized.layer.kind == "maxpool" else [(DELTA, area)]
+    return made + _blur(run, sized, train, area) if sized.parts else made
 
 
-def _route(run: Run, placed: Placed, op: ops.Route, train: bool, area: int) -> list[Block]:
-    blocks = [(OUTPUT, area), (DELTA, area)]
-    return blocks if run.gpu else [*blocks, (roles.RECORD, 8 * len(op.sources))]
+def _route(run: RunConfig, sized: SizedLayer, op: ops.Route, train: bool, area: int) -> list[Request]:
+    made = [(OUTPUT, area), (DELTA, area)]
+    return made if run.gpu else [*made, (Role.RECORD, 8 * len(op.sources))]
 
 
-def _shortcut(run: Run, placed: Placed, op: ops.Shortcut, train: bool, area: int) -> list[Block]:
-    blocks = [(OUTPUT, area), (roles.RECORD, (20 if run.gpu else 24) * len(op.sources))]
+def _shortcut(run: RunConfig, sized: SizedLayer, op: ops.Shortcut, train: bool, area: int) -> list[Request]:
+    made = [(OUTPUT, area), (Role.RECORD, (20 if run.gpu else 24) * len(op.sources))]
     if train:
-        blocks.append((DELTA, area))
+        made.append((DELTA, area))
     if op.activation in ("swish", "mish"):
-        blocks.append((roles.ACTIVATION_INPUT, area))
+        made.append((Role.ACTIVATION_INPUT, area))
     if op.weights != "none":
-        weights = FLOAT * parameter_count(placed)
-        blocks += [(roles.WEIGHTS, weights), *train * [(roles.WEIGHT_GRADIENT, weights)]]
-    return blocks
+        weights = FLOAT * parameter_count(sized)
+        made += [(Role.WEIGHTS, weights), *train * [(Role.WEIGHT_GRADIENT, weights)]]
+    return made
 
 
-def _head(run: Run, placed: Placed, op: ops.Head, train: bool, area: int) -> list[Block]:
-    kind, anchors = placed.layer.kind, len(op.mask)
-    blocks = [(OUTPUT, area), (DELTA, area)]
+def _head(run: RunConfig, sized: SizedLayer, op: ops.Head, train: bool, area: int) -> list[Request]:
+    kind, anchors = sized.layer.kind, len(op.mask)
+    made = [(OUTPUT, area), (DELTA, area)]
     if run.gpu:
-        blocks += [(roles.AVERAGED_OUTPUT, area)] if kind == "yolo" else []
-        return blocks if kind == "region" else [*blocks, (roles.PINNED, 2 * area)]
+        made += [(Role.AVERAGED_OUTPUT, area)] if kind == "yolo" else []
+        return made if kind == "region" else [*made, (Role.PINNED, 2 * area)]
     if kind == "yolo":
-        blocks.append((roles.STATE, 2 * FLOAT * run.batch * placed.output.h * placed.output.w * anchors))
+        made.append((Role.STATE, 2 * FLOAT * run.batch * sized.output.h * sized.output.w * anchors))
         if op.embedding is not None:
-            blocks.append((roles.KEPT_STATE, FLOAT * run.batch * run.layout.layers[op.embedding].output.size))
-    return [*blocks, (roles.RECORD, FLOAT * (1 + 2 * op.anchor_count + (2 if kind == "region" else 3) * anchors))]
+            made.append((Role.KEPT_STATE, FLOAT * run.batch * run.shapes.layers[op.embedding].output.size))
+    return [*made, (Role.RECORD, FLOAT * (1 + 2 * op.anchor_count + (2 if kind == "region" else 3) * anchors))]
 
 
-def _loss(run: Run, placed: Placed, op: object, train: bool, area: int) -> list[Block]:
+def _loss(run: RunConfig, sized: SizedLayer, op: object, train: bool, area: int) -> list[Request]:
     """softmax, cost, detection and contrastive."""
-    blocks = [(OUTPUT, area), (DELTA, area)]
+    made = [(OUTPUT, area), (DELTA, area)]
     if isinstance(op, ops.Softmax):
-        blocks.append((roles.STATE, area))
+        made.append((Role.STATE, area))
     if isinstance(op, ops.Contrastive):
         pairs = (op.max_boxes * run.batch) ** 2
-        blocks.append((roles.SCRATCH, _CONTRASTIVE_PAIR * pairs) if run.gpu else (roles.RECORD, FLOAT))
-    return blocks if run.gpu else [*blocks, (roles.RECORD, FLOAT)]
+        made.append((Role.SCRATCH, _CONTRASTIVE_PAIR * pairs) if run.gpu else (Role.RECORD, FLOAT))
+    return made if run.gpu else [*made, (Role.RECORD, FLOAT)]
 
 
-def _batchnorm(run: Run, placed: Placed, op: ops.Plain, train: bool, area: int) -> list[Block]:
-    vector = FLOAT * placed.output.c
-    blocks = [(roles.BIASES, vector), (roles.STATISTICS, 5 * vector), (OUTPUT, area)]
+def _batchnorm(run: RunConfig, sized: SizedLayer, op: ops.SimpleOp, train: bool, area: int) -> list[Request]:
+    vector = FLOAT * sized.output.c
+    made = [(Role.BIASES, vector), (Role.STATISTICS, 5 * vector), (OUTPUT, area)]
     if not run.gpu:
-        return [*blocks, (roles.VECTOR_GRADIENT, 4 * vector), (DELTA, area), (roles.KEPT_STATE, 2 * area)]
+        return [*made, (Role.VECTOR_GRADIENT, 4 * vector), (DELTA, area), (Role.KEPT_STATE, 2 * area)]
     if train:
-        blocks += [(roles.VECTOR_GRADIENT, 4 * vector), (DELTA, area), (roles.NORM_INPUT, area)]
-        blocks += [] if run.cudnn else [(roles.NORMALIZED, area)]
-    return blocks
+        made += [(Role.VECTOR_GRADIENT, 4 * vector), (DELTA, area), (Role.NORM_INPUT, area)]
+        made += [] if run.cudnn else [(Role.NORMALIZED, area)]
+    return made
 
 
-def _dropout(run: Run, placed: Placed, op: ops.Plain, train: bool, area: int) -> list[Block]:
+def _dropout(run: RunConfig, sized: SizedLayer, op: ops.SimpleOp, train: bool, area: int) -> list[Request]:
     """Only its mask: the output and its gradient are the previous layer's."""
-    scales = [(roles.STATE, FLOAT * run.batch), (roles.PINNED, FLOAT * run.batch)]
-    return [(roles.STATE, area), *scales] if op.dropblock and run.gpu else [(roles.STATE, area)]
+    scales = [(Role.STATE, FLOAT * run.batch), (Role.PINNED, FLOAT * run.batch)]
+    return [(Role.STATE, area), *scales] if op.dropblock and run.gpu else [(Role.STATE, area)]
 
 
-def _crop(run: Run, placed: Placed, op: ops.Crop, train: bool, area: int) -> list[Block]:
-    return [(OUTPUT, area), (roles.KEPT_STATE, 8 * FLOAT * run.batch)] if run.gpu else [(OUTPUT, area)]
+def _crop(run: RunConfig, sized: SizedLayer, op: ops.Crop, train: bool, area: int) -> list[Request]:
+    return [(OUTPUT, area), (Role.KEPT_STATE, 8 * FLOAT * run.batch)] if run.gpu else [(OUTPUT, area)]
 
 
-def _implicit(run: Run, placed: Placed, op: ops.Implicit, train: bool, area: int) -> list[Block]:
-    weights = FLOAT * placed.output.size
-    return [(roles.WEIGHTS, weights), (roles.WEIGHT_GRADIENT, weights), (OUTPUT, area), (DELTA, area)]
+def _implicit(run: RunConfig, sized: SizedLayer, op: ops.Implicit, train: bool, area: int) -> list[Request]:
+    weights = FLOAT * sized.output.size
+    return [(Role.WEIGHTS, weights), (Role.WEIGHT_GRADIENT, weights), (OUTPUT, area), (DELTA, area)]
 
 
-_RULES: dict[str, Callable[[Run, Placed, Any, bool, int], list[Block]]] = {
+_RULES: dict[str, Callable[[RunConfig, SizedLayer, Any, bool, int], list[Request]]] = {
     "convolutional": _convolutional,
-    "connected": lambda run, placed, op, *_: _connected(run, op, placed.input, run.batch),
+    "connected": lambda run, sized, op, *_: _connected(run, op, sized.input, run.batch),
     "local": _local,
     "route": _route,
     "shortcut": _shortcut,
@@ -251,8 +249,12 @@ _RULES: dict[str, Callable[[Run, Placed, Any, bool, int], list[Block]]] = {
     "crop": _crop,
     "implicit": _implicit,
     "empty": lambda *_: [],
-    "history": lambda _, __, ___, train, area: [(OUTPUT, area), (DELTA, area), (roles.STATE, area)],
-    "normalization": lambda _, __, ___, train, area: [(OUTPUT, area), (DELTA, area), *2 * [(roles.STATE, area)]],
+    "history": lambda _, __, ___, train, area: [(OUTPUT, area), (DELTA, area), (Role.STATE, area)],
+    "normalization": lambda _, __, ___, train, area: [
+        (OUTPUT, area),
+        (DELTA, area),
+        *2 * [(Role.STATE, area)],
+    ],
     **dict.fromkeys(("maxpool", "local_avgpool"), _pool),
     **dict.fromkeys(("yolo", "gaussian_yolo", "region"), _head),
     **dict.fromkeys(("softmax", "cost", "detection", "contrastive"), _loss),

@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from netfit import limits
 from netfit.errors import located, suggestion
 from netfit.formats.darknet.reader import KINDS
-from netfit.formats.darknet.shapes import Layout, nearest_sides, stride_of
-from netfit.runtimes.darknet.options import deciding_head
-from netfit.runtimes.darknet.run import Run
-from netfit.runtimes.settings import Settings
+from netfit.formats.darknet.shapes import NetworkShapes, nearest_sides, stride_of
+from netfit.runtimes.darknet.options import DarknetSettings, deciding_head
+from netfit.runtimes.darknet.run import RunConfig
 from netfit.units import format_names
 
 _MOST_NAMED = 10
 
 
-def unknowns(run: Run) -> Iterator[str]:
+def unknowns(run: RunConfig) -> Iterator[str]:
     network = run.network
-    strangers = {layer.kind: layer for layer in reversed(network.layers) if layer.op is None}
-    for layer in sorted(strangers.values())[:_MOST_NAMED]:
+    unknown = {layer.kind: layer for layer in reversed(network.layers) if layer.op is None}
+    for layer in sorted(unknown.values())[:_MOST_NAMED]:
         offer = suggestion(layer.kind, KINDS)
         yield located(
             network.source.name,
@@ -27,8 +26,8 @@ def unknowns(run: Run) -> Iterator[str]:
             f"input's shape. {offer if offer.startswith('Did') else 'It may belong to another fork.'}",
             layer.line,
         )
-    if len(run.layout.layers) < len(network.layers):
-        first = network.layers[len(run.layout.layers)]
+    if len(run.shapes.layers) < len(network.layers):
+        first = network.layers[len(run.shapes.layers)]
         problem = f"layers from {first.position} on are left out, since their sizes depend on an unknown layer."
         yield located(network.source.name, problem, first.line)
     if 0 < run.random < 1:
@@ -38,26 +37,26 @@ def unknowns(run: Run) -> Iterator[str]:
         )
 
 
-def warnings(run: Run, settings: Settings, final: Layout) -> Iterator[str]:
-    """`final` is the layout that it runs at, after any resize."""
-    yield from (final.faults | run.layout.faults).values()
+def warnings(run: RunConfig, settings: DarknetSettings, final: NetworkShapes) -> Iterator[str]:
+    """`final` has the shapes that it runs at, after any resize."""
+    yield from (final.faults | run.shapes.faults).values()
     yield from _size_warnings(run, final)
     if run.training:
         yield from _batch_warnings(run)
         yield from _training_warnings(run)
-    elif "batch" in settings.options or "subdivisions" in settings.options:
+    elif settings.options.batch or settings.options.subdivisions:
         yield "Inference ignores the cfg's batch and subdivisions; use --batch to run several images at once."
 
 
-def _size_warnings(run: Run, final: Layout) -> Iterator[str]:
-    first = run.layout.input
+def _size_warnings(run: RunConfig, final: NetworkShapes) -> Iterator[str]:
+    first = run.shapes.input
     stride = stride_of(run.network) if deciding_head(run.network) else 1
     if first.h % stride or first.w % stride:
         yield (
             f"The input, {first.w} wide and {first.h} high, is not a multiple of {stride}, the network's stride, "
             f"so boxes will be off; use {nearest_sides(first, stride)}."
         )
-    if all(each.input.h <= 1 or each.input.w <= 1 for each in run.layout.layers):
+    if all(each.input.h <= 1 or each.input.w <= 1 for each in run.shapes.layers):
         yield "No layer is wider and taller than 1, so Darknet divides by zero after reading this cfg and crashes."
     largest = max(final.layers, key=lambda each: each.output.size)
     if run.batch * largest.output.size > limits.DIMENSION:
@@ -67,7 +66,7 @@ def _size_warnings(run: Run, final: Layout) -> Iterator[str]:
         )
 
 
-def _batch_warnings(run: Run) -> Iterator[str]:
+def _batch_warnings(run: RunConfig) -> Iterator[str]:
     batch, subdivisions = run.net.batch, run.net.subdivisions
     if run.entry == "detector" and run.batch * subdivisions == 1:
         yield (
@@ -82,7 +81,7 @@ def _batch_warnings(run: Run) -> Iterator[str]:
         yield "Darknet refuses contrastive=1 with a mini-batch under 2; lower subdivisions."
 
 
-def _training_warnings(run: Run) -> Iterator[str]:
+def _training_warnings(run: RunConfig) -> Iterator[str]:
     if run.random and (layer := run.unresizable):
         yield (
             f"Darknet cannot resize layer {layer.position} [{layer.kind}], so with random={run.random:g} it stops "

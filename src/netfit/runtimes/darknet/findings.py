@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from netfit import memory
 from netfit.bounds import Bounded
 from netfit.memory import HOST, Buffer, Category, Phase, Timeline
-from netfit.runtimes.darknet import roles
 from netfit.runtimes.darknet.knobs import more_subdivisions
-from netfit.runtimes.darknet.process import Process, step_blocks
-from netfit.runtimes.darknet.run import Run
+from netfit.runtimes.darknet.process import Process, step_requests
+from netfit.runtimes.darknet.roles import Role
+from netfit.runtimes.darknet.run import RunConfig
 from netfit.runtimes.replay import Finding
 from netfit.units import format_names, format_size
 
@@ -18,17 +19,13 @@ _NOTABLE = 0.05
 """A side issue under this share of the peak is left out."""
 
 _CONVOLUTIONS = "convolution outputs"
-_STEP_OF_ROLE = {
-    roles.OUTPUT.label: "other layers' outputs",
-    roles.NORM_INPUT.label: "copies kept for batch norm",
-    roles.NORMALIZED.label: "copies kept for batch norm",
-    roles.ACTIVATION_INPUT.label: "copies kept for mish and swish",
-    roles.DELTA.label: "gradients of outputs",
-    roles.INNER_DELTA.label: "gradients of outputs",
-    roles.FIXED_DELTA.label: "gradients of outputs",
-    roles.SHARED_DELTA.label: "gradients of outputs",
-    roles.INPUT.label: "input images and labels",
-    roles.LABELS.label: "input images and labels",
+_OUTPUT_GRADIENTS = (Role.DELTA, Role.INNER_DELTA, Role.FIXED_DELTA, Role.SHARED_DELTA)
+_STEP_OF_ROLE: dict[memory.Role | None, str] = {
+    Role.OUTPUT: "other layers' outputs",
+    **dict.fromkeys((Role.NORM_INPUT, Role.NORMALIZED), "copies kept for batch norm"),
+    Role.ACTIVATION_INPUT: "copies kept for mish and swish",
+    **dict.fromkeys(_OUTPUT_GRADIENTS, "gradients of outputs"),
+    **dict.fromkeys((Role.INPUT, Role.LABELS), "input images and labels"),
 }
 _STEP_OF_CATEGORY = {
     Category.ACTIVATIONS: "other buffers of layers",
@@ -39,20 +36,6 @@ _STEP_OF_CATEGORY = {
     Category.OVERHEAD: "Darknet's own records",
 }
 _ORDER = tuple(dict.fromkeys([_CONVOLUTIONS, *_STEP_OF_ROLE.values(), *_STEP_OF_CATEGORY.values()]))
-_HALF = frozenset({roles.HALF_WEIGHTS.label, roles.HALF_GRADIENT.label, roles.STAGING.label})
-
-
-class _Held:
-    """Live bytes, summed once."""
-
-    def __init__(self, live: Sequence[Buffer]) -> None:
-        self.sizes: dict[tuple[str, Category], int] = defaultdict(int)
-        for buffer in live:
-            self.sizes[buffer.label, buffer.category] += buffer.size
-
-    def total(self, *wanted: str) -> int:
-        """Of the buffers with any of these labels or categories."""
-        return sum(size for (label, category), size in self.sizes.items() if label in wanted or category in wanted)
 
 
 def explain(process: Process, timeline: Timeline) -> Iterator[Finding]:
@@ -61,11 +44,15 @@ def explain(process: Process, timeline: Timeline) -> Iterator[Finding]:
     yield walk
     if growth > 0:
         yield _resize(process, growth)
-    held = _Held(live)
     notable = _NOTABLE * timeline.peak.likely
-    yield from _mini_batch(process.network.run, held, notable)
+    yield from _mini_batch(process.network.run, live, notable)
     yield from _fallback(process)
-    yield from (finding for finding in _side_issues(process, held) if finding.bytes >= notable)
+    yield from (finding for finding in _side_issues(process, live) if finding.bytes >= notable)
+
+
+def _total(live: Sequence[Buffer], *wanted: Role | Category) -> int:
+    """Bytes of the buffers with any of these roles or categories."""
+    return sum(buffer.size for buffer in live for each in wanted if each is buffer.role or each is buffer.category)
 
 
 def _both_units(size: int) -> str:
@@ -74,7 +61,7 @@ def _both_units(size: int) -> str:
 
 
 def _sides(process: Process) -> tuple[str, str]:
-    before, after = process.network.run.layout.input, process.network.layout.input
+    before, after = process.network.run.shapes.input, process.network.shapes.input
     return f"{before.h}x{before.w}", f"{after.h}x{after.w}"
 
 
@@ -82,17 +69,17 @@ def _walk(process: Process, timeline: Timeline, live: Sequence[Buffer]) -> tuple
     """From the sum that a person would make to what is requested at the peak; also what the resize adds to it."""
     run = process.network.run
     total = sum(buffer.size for buffer in live)
-    resized = process.network.layout is not run.layout and timeline.peak_phase is not Phase.LOAD
+    resized = process.network.shapes is not run.shapes and timeline.peak_phase is not Phase.LOAD
     sizes: Counter[str] = Counter()
     if resized:
         live = [each for each in timeline.live_at(timeline.phases[Phase.LOAD].end_moment) if each.pool.requested]
-        sizes[_STEP_OF_ROLE[roles.INPUT.label]] += sum(size for _, size in step_blocks(run, run.layout))
+        sizes[_STEP_OF_ROLE[Role.INPUT]] += sum(size for _, size in step_requests(run, run.shapes))
     convs = {layer.position for layer in run.network.layers if layer.kind == "convolutional"}
     for buffer in live:
-        if buffer.layer in convs and buffer.label == roles.OUTPUT.label:
+        if buffer.layer in convs and buffer.role is Role.OUTPUT:
             sizes[_CONVOLUTIONS] += buffer.size
         else:
-            sizes[_STEP_OF_ROLE.get(buffer.label) or _STEP_OF_CATEGORY[buffer.category]] += buffer.size
+            sizes[_STEP_OF_ROLE.get(buffer.role) or _STEP_OF_CATEGORY[buffer.category]] += buffer.size
     steps = [(label, sizes[label]) for label in _ORDER if sizes[label]]
     growth = total - sizes.total()
     message = "Every layer keeps its buffers for the whole run. "
@@ -109,7 +96,7 @@ def _walk(process: Process, timeline: Timeline, live: Sequence[Buffer]) -> tuple
 def _resize(process: Process, growth: int) -> Finding:
     run = process.network.run
     before, after = _sides(process)
-    area = process.network.layout.input.size / run.layout.input.size
+    area = process.network.shapes.input.size / run.shapes.input.size
     message = (
         f"random={run.random:g} resizes the network from {before} to {after} before the first step: {area:.1f} times "
         f"the pixels, and {format_size(growth)} more. So the input that fits is smaller than with random=0."
@@ -118,11 +105,11 @@ def _resize(process: Process, growth: int) -> Finding:
     return Finding("random-resize", message, growth, advice, replaces=("first-run-growth",))
 
 
-def _mini_batch(run: Run, held: _Held, notable: float) -> Iterator[Finding]:
+def _mini_batch(run: RunConfig, live: Sequence[Buffer], notable: float) -> Iterator[Finding]:
     if not run.training:
         return
     batch, subdivisions, samples = run.net.batch, run.net.subdivisions, run.batch // run.steps
-    size = held.total(Category.ACTIVATIONS, *_STEP_OF_ROLE)
+    size = _total(live, Category.ACTIVATIONS, *_OUTPUT_GRADIENTS)
     message = f"The mini-batch is {samples}" + (f", not {batch}" if samples != batch else "")
     message += f": memory follows batch / subdivisions = {batch} / {subdivisions}"
     message += f", for each of {run.steps} time steps." if run.steps > 1 else "."
@@ -130,7 +117,7 @@ def _mini_batch(run: Run, held: _Held, notable: float) -> Iterator[Finding]:
     yield Finding("mini-batch", message, size, _mini_batch_advice(run, size >= notable))
 
 
-def _mini_batch_advice(run: Run, matters: bool) -> str:
+def _mini_batch_advice(run: RunConfig, matters: bool) -> str:
     counts = more_subdivisions(run)
     if not counts:
         fewer_steps = " Fewer time_steps can." if run.steps > 1 and matters else ""
@@ -147,9 +134,10 @@ def _fallback(process: Process) -> Iterator[Finding]:
     workspace = process.network.workspace
     if not workspace.fallbacks or workspace.given is not None:
         return
-    layers, verb = workspace.surely or list(workspace.fallbacks), "would" if workspace.surely else "may"
+    likely = workspace.likely_fallbacks
+    layers, verb = (likely, "would") if likely else (list(workspace.fallbacks), "may")
     needs = Bounded.largest(workspace.fallbacks[index] for index in layers)
-    largest = needs.likely if workspace.surely else needs.high
+    largest = needs.likely if likely else needs.high
     message = (
         f"At the resize, {'layers' if len(layers) > 1 else 'layer'} {format_names(layers, 12)} {verb} fall back to "
         f"cuDNN's no-workspace algorithms: the fastest {verb} need up to {format_size(largest)} of workspace, which "
@@ -159,22 +147,22 @@ def _fallback(process: Process) -> Iterator[Finding]:
     yield Finding("workspace-fallback", message, largest, advice)
 
 
-def _side_issues(process: Process, held: _Held) -> Iterator[Finding]:
+def _side_issues(process: Process, live: Sequence[Buffer]) -> Iterator[Finding]:
     network, run = process.network, process.network.run
-    workspace = held.total(roles.WORKSPACE.label)
+    workspace = _total(live, Role.WORKSPACE)
     if network.workspace.given is None:
-        asker = network.workspace.largest_asker()
-        message = f"All layers share one workspace of {format_size(workspace)}, which layer {asker} asks for."
+        user = network.workspace.largest_user()
+        message = f"All layers share one workspace of {format_size(workspace)}, which layer {user} asks for."
         advice = "cuDNN's pick is modelled; pass the size in Darknet's log as --set cudnn_workspace=SIZE."
         yield Finding("workspace", message, workspace, advice if run.cudnn else "")
-    half = held.total(*_HALF)
+    half = _total(live, Role.HALF_WEIGHTS, Role.HALF_GRADIENT, Role.STAGING)
     message = f"CUDNN_HALF saves no memory: it adds {format_size(half)} of half-precision copies."
     yield Finding("half-copies", message, half, "Build with CUDNN_HALF=0 if memory matters more than speed.")
     if not run.training:
-        adam = held.total(Category.OPTIMIZER)
+        adam = _total(live, Category.OPTIMIZER)
         message = f"adam=1 makes {format_size(adam)} of optimizer state, even though inference never uses it."
         yield Finding("unused-optimizer", message, adam, "Remove adam=1 from the cfg used for inference.")
-        unused = held.total(Category.GRADIENTS)
+        unused = _total(live, Category.GRADIENTS)
         message = f"Connected, route and other layers make {format_size(unused)} of gradients even in inference."
         yield Finding("unused-gradients", message, unused)
     message = f"-map loads a second copy of the network first, and keeps {format_size(process.validation_bytes)} of it."

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from netfit import limits
 from netfit.errors import FileError
-from netfit.formats.darknet.shapes import Dims, image, lay_out, stride_of
-from netfit.runtimes.darknet.run import Run
+from netfit.formats.darknet.shapes import Dims, image, infer_shapes, stride_of
+from netfit.runtimes.darknet.options import DarknetSettings
+from netfit.runtimes.darknet.run import RunConfig
 from netfit.runtimes.knobs import Harm, Knob, Scale, Step, divisors
-from netfit.runtimes.settings import Settings
 
 _LONGEST_SIDE = 1 << 14
 _LARGEST_BATCH = 1 << 16
@@ -26,12 +26,12 @@ _LEVELS = tuple(
 )
 
 
-def knobs(run: Run, settings: Settings) -> Iterator[Knob]:
+def knobs(run: RunConfig, settings: DarknetSettings) -> Iterator[Knob]:
     yield from _training_knobs(run) if run.training else _inference_knobs(run, settings.batch or 1)
     if run.half:
         step = Step(0, {"precision": "fp32"}, Harm.TIME, "slower on cards with tensor cores; Darknet must be rebuilt")
         yield Knob("cudnn_half", 1, [step], ordered=True)
-    first = run.layout.input
+    first = run.shapes.input
     steps = [
         Step((h, w), {"input": (first.c, h, w)}, Harm.RESOLUTION, f"{h * w / (first.h * first.w):.0%} of the pixels")
         for h, w in reversed(_sizes(run, max(first.h, first.w) - 1))
@@ -41,7 +41,7 @@ def knobs(run: Run, settings: Settings) -> Iterator[Knob]:
         yield Knob("input", (first.h, first.w), steps, ordered=True)
 
 
-def _training_knobs(run: Run) -> Iterator[Knob]:
+def _training_knobs(run: RunConfig) -> Iterator[Knob]:
     net = run.net
     steps = [
         Step(
@@ -61,7 +61,7 @@ def _training_knobs(run: Run) -> Iterator[Knob]:
         yield Knob("optimizer", "adam", [step], ordered=True)
 
 
-def _inference_knobs(run: Run, batch: int) -> Iterator[Knob]:
+def _inference_knobs(run: RunConfig, batch: int) -> Iterator[Knob]:
     if run.net.adam:
         yield Knob("adam", 1, [Step(0, {"adam": 0}, Harm.NOTHING, "nothing: inference never uses it")], ordered=True)
     halves = (batch >> times for times in range(1, batch.bit_length()))
@@ -70,10 +70,10 @@ def _inference_knobs(run: Run, batch: int) -> Iterator[Knob]:
         yield Knob("batch", batch, steps, ordered=True)
 
 
-def scales(run: Run, settings: Settings) -> Iterator[Scale]:
+def scales(run: RunConfig, settings: DarknetSettings) -> Iterator[Scale]:
     """Each stops where a buffer would outgrow Darknet's 32-bit sizes."""
-    first, batch = run.layout.input, settings.batch or 1
-    largest = max(each.output.size for each in (run.resized() or run.layout).layers)
+    first, batch = run.shapes.input, settings.batch or 1
+    largest = max(each.output.size for each in (run.resized() or run.shapes).layers)
     room = limits.DIMENSION / (run.batch * largest)
     passes = run.net.subdivisions if run.training else 1
     most = min(max(int(room * run.batch) // run.steps, 1), _LARGEST_BATCH)
@@ -86,24 +86,24 @@ def scales(run: Run, settings: Settings) -> Iterator[Scale]:
         yield Scale("subdivisions", counts, lambda value: {"subdivisions": value}, passes, lambda n: max(batch // n, 1))
 
 
-def _least_samples(run: Run) -> int:
+def _least_samples(run: RunConfig) -> int:
     return 2 if run.training and run.net.contrastive else 1
 
 
-def _subdivisions(run: Run) -> list[int]:
+def _subdivisions(run: RunConfig) -> list[int]:
     """The divisors of the batch, so that an update sees all of it."""
     batch = run.net.batch
     return [count for count in divisors(batch) if batch // count >= _least_samples(run)]
 
 
-def more_subdivisions(run: Run) -> list[int]:
+def more_subdivisions(run: RunConfig) -> list[int]:
     """Those that make the mini-batch smaller than it is, fewest first."""
     return [count for count in _subdivisions(run) if run.net.batch // count < run.net.batch // run.net.subdivisions]
 
 
-def _sizes(run: Run, longest: int) -> list[tuple[int, int]]:
+def _sizes(run: RunConfig, longest: int) -> list[tuple[int, int]]:
     """Heights and widths on the network's stride, nearest to the present aspect ratio, smallest first."""
-    first, stride = run.layout.input, stride_of(run.network)
+    first, stride = run.shapes.input, stride_of(run.network)
     if not first.c or _has_fixed_size(run):
         return []
     side = max(first.h, first.w)
@@ -117,7 +117,7 @@ def _sizes(run: Run, longest: int) -> list[tuple[int, int]]:
     return sizes[bisect.bisect(sizes, False, key=lambda size: _works(run, image(first.c, *size))) :]
 
 
-def _has_fixed_size(run: Run) -> bool:
+def _has_fixed_size(run: RunConfig) -> bool:
     """Whether a crop, or weights for each position, tie the network to its input size."""
     pooled = False
     for layer in run.network.layers:
@@ -127,9 +127,9 @@ def _has_fixed_size(run: Run) -> bool:
     return False
 
 
-def _works(run: Run, first: Dims) -> bool:
+def _works(run: RunConfig, first: Dims) -> bool:
     try:
-        lay_out(run.network, first)
+        infer_shapes(run.network, first)
     except FileError:
         return False
     return True

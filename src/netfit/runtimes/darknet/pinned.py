@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from netfit.memory import HOST, Category, Trace
-from netfit.units import GIB
+from netfit.units import GIB, round_up
 
 _BLOCK = GIB
 _FIRST_BLOCKS = 8
@@ -20,7 +20,7 @@ class PinnedArena:
 
     def take(self, size: int) -> None:
         """dark_cuda.c `cuda_make_array_pinned_preallocated`."""
-        padded = (size // _STEP + 1) * _STEP
+        padded = round_up(size + 1, _STEP)
         if padded > _BLOCK // 2:
             self._reserve(size)
         elif self.used + padded < _BLOCK:

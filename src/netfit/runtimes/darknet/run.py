@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from netfit.devices import Device
 from netfit.formats.darknet.network import Layer, NetOptions, Network
-from netfit.formats.darknet.shapes import Layout, image, input_dims, lay_out
-from netfit.runtimes.darknet.options import net_values
-from netfit.runtimes.settings import Settings
+from netfit.formats.darknet.shapes import NetworkShapes, image, infer_shapes, input_dims
+from netfit.runtimes.darknet.options import DarknetSettings, net_values
 
 _DEFAULT_RANDOM = 1.4
 _NOT_RESIZABLE = frozenset(
@@ -20,13 +19,13 @@ _NOT_RESIZABLE = frozenset(
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class RunConfig:
     network: Network
-    layout: Layout
+    shapes: NetworkShapes
     net: NetOptions
     """With the user's values in place of the file's."""
     device: Device
-    entry: str
+    entry: str | None
     training: bool
     batch: int
     """Samples in every buffer: the mini-batch times the time steps."""
@@ -55,17 +54,14 @@ class Run:
     def unresizable(self) -> Layer | None:
         return next((layer for layer in self.network.layers if layer.kind in _NOT_RESIZABLE), None)
 
-    @property
-    def random_factor(self) -> float:
-        return _DEFAULT_RANDOM if self.random == 1 else self.random
-
-    def resized(self) -> Layout | None:
+    def resized(self) -> NetworkShapes | None:
         """The network as `random` sizes it before the first step (detector.c `train_detector`)."""
-        first = self.layout.input
+        first = self.shapes.input
         if not self.random or not first.c or self.unresizable:
             return None
-        height, width = (_largest_side(side, self.random_factor, self.net.resize_step) for side in (first.h, first.w))
-        return lay_out(self.network, image(first.c, height, width), self.layout)
+        factor = _DEFAULT_RANDOM if self.random == 1 else self.random
+        height, width = (_largest_side(side, factor, self.net.resize_step) for side in (first.h, first.w))
+        return infer_shapes(self.network, image(first.c, height, width), self.shapes)
 
 
 def _largest_side(side: int, factor: float, step: int) -> int:
@@ -78,27 +74,26 @@ def _single(value: float) -> float:
     return float(struct.unpack("f", struct.pack("f", value))[0])
 
 
-def plan_run(network: Network, settings: Settings) -> Run:
+def configure(network: Network, settings: DarknetSettings) -> RunConfig:
     options = settings.options
     values = net_values(settings)
     net = network.net._replace(**{key: value for key, value in values.items() if key in NetOptions._fields})
-    entry = options["entry"]
     # `detector test` and `rnn generate` ask for one time step; `classifier predict` keeps the cfg's.
-    steps = max(net.time_steps, 1) if settings.training or entry == "classifier" else 1
+    steps = max(net.time_steps, 1) if settings.training or options.entry == "classifier" else 1
     batch = net.batch // net.subdivisions * steps if settings.training else settings.batch or 1
-    return Run(
+    return RunConfig(
         network=network,
-        layout=lay_out(network, input_dims(network, settings.input)),
+        shapes=infer_shapes(network, input_dims(network, settings.input)),
         net=net,
         device=settings.device,
-        entry=entry,
+        entry=options.entry,
         training=settings.training,
         batch=max(batch, steps),
         steps=steps,
         gpu=settings.device.is_gpu,
-        cudnn=bool(options.get("cudnn")),
+        cudnn=bool(options.cudnn),
         half=settings.precision != "fp32",
-        random=options["random"] if settings.training and entry == "detector" else 0,
-        map=bool(options.get("map")),
-        workspace=options.get("cudnn_workspace"),
+        random=(options.random or 0) if settings.training and options.entry == "detector" else 0,
+        map=bool(options.map),
+        workspace=options.cudnn_workspace,
     )

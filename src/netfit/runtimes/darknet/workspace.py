@@ -8,11 +8,11 @@ from netfit.bounds import Bounded
 from netfit.devices import Device
 from netfit.devices.cudnn import Algorithm, Convolution, Direction, algorithm_sizes, workspace
 from netfit.formats.darknet.network import Connected, Conv
-from netfit.formats.darknet.shapes import Dims, Part, Placed
+from netfit.formats.darknet.shapes import Dims, SizedLayer, Sublayer
 from netfit.memory import Trace
 from netfit.runtimes.darknet.buffers import bit_align
 from netfit.runtimes.darknet.roles import FLOAT
-from netfit.runtimes.darknet.run import Run
+from netfit.runtimes.darknet.run import RunConfig
 from netfit.units import MIB
 
 _NOTHING = Bounded.exactly(0)
@@ -21,22 +21,22 @@ _NOTHING = Bounded.exactly(0)
 class Workspace:
     """The requests of one network's layers."""
 
-    def __init__(self, run: Run, trace: Trace) -> None:
+    def __init__(self, run: RunConfig, trace: Trace) -> None:
         self.run, self.trace = run, trace
         self.needs: list[Bounded] = []
         self.given = run.workspace
         """The user's figure, which stands for the largest request until that falls back."""
         self.fallbacks: dict[int, Bounded] = {}
         """The layers that a resize may leave without their fastest algorithm, and what that needs."""
-        self.surely: list[int] = []
+        self.likely_fallbacks: list[int] = []
         """Those of them whose likely pick falls back."""
 
     @functools.cached_property
-    def first_asker(self) -> int:
+    def first_user(self) -> int:
         """The layer with the largest request at load."""
-        return self.largest_asker()
+        return self.largest_user()
 
-    def largest_asker(self) -> int:
+    def largest_user(self) -> int:
         return max(range(len(self.needs)), key=lambda index: (self.needs[index].likely, self.needs[index].high))
 
     def size(self, *, always: bool) -> Bounded:
@@ -47,32 +47,32 @@ class Workspace:
         sizes = (need.likely, need.low, need.high)
         return Bounded(*(size // FLOAT * FLOAT + FLOAT if size or always else 0 for size in sizes))
 
-    def ask_at_load(self, placed: Placed, train: bool) -> None:
+    def ask_at_load(self, sized: SizedLayer, train: bool) -> None:
         """cuDNN 8 picks among the algorithms that fit in what is free; there is no fallback here."""
         run = self.run
         if not run.cudnn:
-            self.needs.append(Bounded.exactly(_im2col_bytes(placed, placed)))
+            self.needs.append(Bounded.exactly(_im2col_bytes(sized, sized)))
             return
-        need = cudnn_bytes(run, placed, train)
+        need = cudnn_bytes(run, sized, train)
         limit = self._free_memory() or need.high
-        if run.net.optimized_memory >= 2 and train and placed.layer.kind == "convolutional":
+        if run.net.optimized_memory >= 2 and train and sized.layer.kind == "convolutional":
             limit = min(limit, int(run.net.workspace_size_limit_MB * MIB))
-        self.needs.append(need if need.high <= limit else cudnn_bytes(run, placed, train, limit))
+        self.needs.append(need if need.high <= limit else cudnn_bytes(run, sized, train, limit))
 
-    def ask_at_resize(self, placed: Placed, train: bool) -> None:
+    def ask_at_resize(self, sized: SizedLayer, train: bool) -> None:
         """The end of convolutional_layer.c `resize_convolutional_layer`."""
-        run, index = self.run, placed.layer.position
+        run, index = self.run, sized.layer.position
         if not run.cudnn:
-            self.needs[index] = Bounded.exactly(_im2col_bytes(placed, run.layout.layers[index]))
+            self.needs[index] = Bounded.exactly(_im2col_bytes(sized, run.shapes.layers[index]))
             return
-        given = self.given if self.given and index == self.first_asker else None
-        need = cudnn_bytes(run, placed, train) if given is None else Bounded.exactly(given)
+        given = self.given if self.given and index == self.first_user else None
+        need = cudnn_bytes(run, sized, train) if given is None else Bounded.exactly(given)
         most = min(run.device.memory // 2 - 1, self._free_memory() or need.high) if run.device.memory else need.high
         if need.high > most:
             self.given = self.given if given is None else None
             self.fallbacks[index] = need
-            self.surely += [index] if need.likely > most else []
-            need = _after_fallback(need, cudnn_bytes(run, placed, train, 0), most)
+            self.likely_fallbacks += [index] if need.likely > most else []
+            need = _after_fallback(need, cudnn_bytes(run, sized, train, 0), most)
         self.needs[index] = need
 
     def _free_memory(self) -> int:
@@ -88,18 +88,18 @@ def _after_fallback(need: Bounded, smallest: Bounded, most: int) -> Bounded:
     return Bounded(likely, min(need.low, smallest.low), max(most, smallest.high))
 
 
-def askers(placed: Placed) -> tuple[Part, ...]:
+def workspace_users(sized: SizedLayer) -> tuple[Sublayer, ...]:
     """The convolutions and connected layers whose needs reach the network. A blur's and a gru's do not."""
-    op = placed.layer.op
+    op = sized.layer.op
     if isinstance(op, Conv | Connected):
-        return (Part(op, placed.input, placed.output),)
-    return () if placed.layer.kind in ("maxpool", "gru") else placed.parts
+        return (Sublayer(op, sized.input, sized.output),)
+    return () if sized.layer.kind in ("maxpool", "gru") else sized.parts
 
 
-def _im2col_bytes(placed: Placed, made: Placed) -> int:
+def _im2col_bytes(sized: SizedLayer, made: SizedLayer) -> int:
     """Without cuDNN: one sample's columns. An XNOR layer's padding stays as it was `made`."""
     most = 0
-    for (op, given, output), first in zip(askers(placed), askers(made), strict=True):
+    for (op, given, output), first in zip(workspace_users(sized), workspace_users(made), strict=True):
         if isinstance(op, Conv) and op.xnor:
             most = max(most, bit_align(first.output) * op.size**2 * given.c, given.size)
         elif isinstance(op, Conv):
@@ -107,16 +107,16 @@ def _im2col_bytes(placed: Placed, made: Placed) -> int:
     return FLOAT * most
 
 
-def cudnn_bytes(run: Run, placed: Placed, train: bool, limit: int | None = None) -> Bounded:
+def cudnn_bytes(run: RunConfig, sized: SizedLayer, train: bool, limit: int | None = None) -> Bounded:
     """The largest need of the fastest algorithms that take at most `limit` bytes."""
-    op = placed.layer.op
+    op = sized.layer.op
     if isinstance(op, (Conv, Connected)):
-        return _need(op, placed.input, run.batch, train, run.half, run.device, limit)
-    if not placed.parts:
+        return _need(op, sized.input, run.batch, train, run.half, run.device, limit)
+    if not sized.parts:
         return _NOTHING
     streams = run.batch // run.steps
     return Bounded.largest(
-        _need(part.op, part.input, streams, train, run.half, run.device, limit) for part in askers(placed)
+        _need(part.op, part.input, streams, train, run.half, run.device, limit) for part in workspace_users(sized)
     )
 
 

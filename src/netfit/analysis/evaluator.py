@@ -12,37 +12,37 @@ from netfit.runtimes import Changes
 
 class Outcome(NamedTuple):
     fits: bool
-    hopeless: bool
+    floor_exceeded: bool
     """Over the budget even without workspace and slack, so that no more demanding setting can fit."""
     size: int
     """What ranks settings that do not fit: the need, or the floor where finding the need takes a search."""
 
 
-class Trials:
+class Evaluator:
     def __init__(self, job: Job, *, optimistic: bool) -> None:
         self.job, self.optimistic = job, optimistic
         self.replays = 0
 
-    def attempt(self, changes: Changes) -> Outcome | None:
+    def evaluate(self, changes: Changes) -> Outcome | None:
         """None if the runtime refuses these settings together."""
         self.replays += 1
         try:
             estimate = Estimate(self.job.changed(changes))
         except NetfitError:
             return None
-        hopeless = self._floor(estimate) > (estimate.budget_bytes or 0)
+        over = self._floor(estimate) > (estimate.budget_bytes or 0)
         size = estimate.timeline.floor_bytes if estimate.replay.least else estimate.need.likely
-        return Outcome(not hopeless and estimate.fits(optimistic=self.optimistic), hopeless, size)
+        return Outcome(not over and estimate.fits(optimistic=self.optimistic), over, size)
 
     def need(self, changes: Changes) -> int:
-        """Of settings that `attempt` has accepted."""
+        """Of settings that `evaluate` has accepted."""
         return Estimate(self.job.changed(changes)).need.likely
 
     def _floor(self, estimate: Estimate) -> int:
-        """A bound under the figure that is judged: the top of a range has the tolerance and the context's doubt."""
+        """A bound under the figure that is judged: the top of a range has the tolerance and the context's range."""
         timeline = estimate.timeline
         if self.optimistic:
             return timeline.floor_bytes
-        doubt = sum(buffer.high - buffer.size for buffer in timeline.trace.baseline if not buffer.pool.host)
+        uncertainty = sum(buffer.high - buffer.size for buffer in timeline.trace.baseline if not buffer.pool.host)
         growth = max(timeline.floor_bytes - timeline.baseline_bytes, 0)
-        return timeline.floor_bytes + doubt + int(estimate.replay.tolerance[1] * growth)
+        return timeline.floor_bytes + uncertainty + int(estimate.replay.tolerance[1] * growth)
