@@ -1,6 +1,6 @@
 import json
 import pickle
-from bisect import insort
+from bisect import bisect_left, insort
 from itertools import pairwise
 
 import pytest
@@ -47,7 +47,8 @@ def test_real_recordings_give_every_address_and_segment(truth, number):
         assert size == recorded_size
         return address
 
-    cache = CudaCache(DEFAULT, place=place)
+    cache = CudaCache(DEFAULT)
+    cache._place = place
     live = restore(cache, recording)
     for action, address, size, stream in recording["events"]:
         if action == "segment_alloc":
@@ -58,9 +59,10 @@ def test_real_recordings_give_every_address_and_segment(truth, number):
         elif action == "free":
             cache.release(live.pop(address))
         else:
-            before = cache.reserved
-            cache.empty_cache(only=address)
-            assert before - cache.reserved == size
+            free_list = cache._free_lists[stream, size <= 2 * MIB]
+            block = free_list.pop(bisect_left(free_list, (size, address)))[2]
+            assert (block.address, block.size, block.before, block.after) == (address, size, None, None)
+            cache.reserved -= size
     assert cache.peak_reserved == recording["peak_reserved"]
     assert cache.reserved == recording["final"]["reserved"]
     assert sum(block.size for block in live.values()) == recording["final"]["active"]

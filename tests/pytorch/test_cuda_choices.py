@@ -57,7 +57,8 @@ def test_attention_kernel(device, precision, width, masked, kernel):
 )
 def test_attention_sums_its_gradient_in_whole_tiles(precision, width, padded):
     answer = trained(Calls(attending(), layer=nn.Linear(width, width)), precision=precision, input=(1, 150, width))
-    assert sizes(answer, "attention accumulator")[0] == 4 * padded[0] * padded[1]
+    product = [4 * 150 * width] * (precision == "fp32")
+    assert sizes(answer, "attention accumulator")[: len(product) + 1] == [*product, 4 * padded[0] * padded[1]]
 
 
 def test_dropout_keeps_a_byte_for_each_element():
@@ -140,10 +141,10 @@ def test_a_recurrent_layer_is_one_call_with_a_range():
 
 def test_the_verdict_uses_what_is_needed_under_pressure():
     settings = {"mode": "train", "batch": 128, "input": (96, 96), "options": {"context": 0}}
-    roomy = netfit.estimate(ConvNet(64), **settings)
-    assert roomy.timeline.floor_bytes <= roomy.need.likely < roomy.peak_bytes
-    assert netfit.estimate(ConvNet(64), budget=roomy.need.high, **settings).verdict == "fits"
-    assert netfit.estimate(ConvNet(64), budget=roomy.peak_bytes // 2, **settings).verdict == "does not fit"
+    answer = netfit.estimate(ConvNet(64), **settings)
+    assert answer.timeline.floor_bytes <= answer.need.likely < answer.peak_bytes
+    assert netfit.estimate(ConvNet(64), budget=answer.need.high, **settings).verdict == "fits"
+    assert netfit.estimate(ConvNet(64), budget=answer.peak_bytes // 2, **settings).verdict == "does not fit"
 
 
 def test_the_host_holds_the_weights_only_while_loading():
@@ -155,13 +156,13 @@ def test_the_host_holds_the_weights_only_while_loading():
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "amp"])
 def test_against_a_real_gpu(precision):
-    from netfit.runtimes.pytorch.real import RealRun
+    from netfit.runtimes.pytorch.real import PyTorchRun
 
     model, settings = Language(256, 4, 8000, 0.1), {"mode": "train", "batch": 32, "precision": precision}
     job = prepare(model, device="local", **settings)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    run = RealRun(job.model, job.settings)
+    run = PyTorchRun(job.model, job.settings)
     run.load()
     run.step()
     run.step()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -67,17 +66,11 @@ class CudaCache(Allocator):
     """Segments taken from the driver and kept, cut into blocks by best fit.
 
     With a `capacity`, a segment that would pass it first makes the cache give back every segment not in use.
-    `place` gives the address of a new segment of a given size. Addresses only break ties between equal blocks; by
-    default they fall, as the driver's mostly do.
     """
 
-    def __init__(
-        self, config: CudaCacheConfig, capacity: int | None = None, place: Callable[[int], int] | None = None
-    ) -> None:
+    def __init__(self, config: CudaCacheConfig, capacity: int | None = None) -> None:
         self.config, self.capacity = config, capacity
-        self.reserved = self.peak_reserved = 0
-        self._place = place or self._below_the_rest
-        self._lowest_address = 0
+        self.reserved = self.peak_reserved = self._lowest_address = 0
         self._free_lists: dict[tuple[int, bool], _FreeList] = defaultdict(list)
 
     def allocate(self, size: int, stream: int = 0) -> CachedBlock:
@@ -112,16 +105,11 @@ class CudaCache(Allocator):
         block.free = True
         insort(free_list, (block.size, block.address, block))
 
-    def empty_cache(self, only: int | None = None) -> None:
-        """release_cached_blocks: give back each segment that is wholly free, or `only` the one at that address."""
+    def empty_cache(self) -> None:
+        """release_cached_blocks: give back each segment that is wholly free."""
         for free_list in self._free_lists.values():
-            kept = []
-            for size, address, block in free_list:
-                if block.before or block.after or only not in (None, address):
-                    kept.append((size, address, block))
-                else:
-                    self.reserved -= size
-            free_list[:] = kept
+            self.reserved -= sum(size for size, _, block in free_list if not (block.before or block.after))
+            free_list[:] = [entry for entry in free_list if entry[2].before or entry[2].after]
 
     def _new_segment(self, size: int, free_list: _FreeList) -> CachedBlock:
         if self.capacity is not None and self.reserved + size > self.capacity:
@@ -132,7 +120,8 @@ class CudaCache(Allocator):
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         return CachedBlock(self._place(size), size, free_list)
 
-    def _below_the_rest(self, size: int) -> int:
+    def _place(self, size: int) -> int:
+        """A new segment's address, which only breaks ties between equal blocks. The driver's mostly fall."""
         self._lowest_address -= size
         return self._lowest_address
 

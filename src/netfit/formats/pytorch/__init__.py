@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -15,11 +16,7 @@ from netfit.formats.pytorch.own import Factory, Instance
 
 __all__ = ["Feed", "Network", "load"]
 
-_LIBRARIES: dict[str, type[Torchvision | Timm | HuggingFace]] = {
-    "torchvision": Torchvision,
-    "timm": Timm,
-    "hf": HuggingFace,
-}
+_LIBRARIES: dict[str, Callable[[str, str], Network]] = {"torchvision": Torchvision, "timm": Timm, "hf": HuggingFace}
 
 
 def load(source: Any) -> Model[Network]:

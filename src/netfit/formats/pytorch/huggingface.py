@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from netfit import limits
 from netfit.errors import FileError, SettingError, require
 from netfit.formats.pytorch.network import IMAGE_SIDE, TOKENS, Feed, Network, made_up, refusing
-from netfit.formats.text import read_text
 from netfit.shapes import Shape
+from netfit.text import read_text
 
 _AUDIO_SAMPLES = 160_000
 """Ten seconds at the 16 kHz that speech models take."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -28,8 +28,7 @@ class Torchvision(Network):
         keywords: dict[str, Any] = {} if classes is None else {"num_classes": classes}
         if "weights_backbone" in inspect.signature(builder).parameters:
             keywords["weights_backbone"] = None
-        module: nn.Module = builder(weights=None, **keywords)
-        return module
+        return cast(nn.Module, builder(weights=None, **keywords))
 
     def default_shape(self) -> Shape:
         """The crop that the model's first published weights were made for."""
@@ -51,8 +50,7 @@ class Timm(Network):
             raise SettingError(f"model: timm has no {name!r}. {suggestion(name, known)}")
 
     def build(self, classes: int | None) -> nn.Module:
-        module: nn.Module = self.timm.create_model(self.key, pretrained=False, num_classes=classes)
-        return module
+        return cast(nn.Module, self.timm.create_model(self.key, pretrained=False, num_classes=classes))
 
     def default_shape(self) -> Shape:
         config: Any = self.template().pretrained_cfg

@@ -9,7 +9,7 @@ import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ class Feed(NamedTuple):
 
 
 class Network(ABC):
+    """A way to build one model, and to make up inputs for it."""
+
     runs_user_code: ClassVar[bool] = False
 
     def __init__(self, source: str | nn.Module) -> None:
@@ -49,7 +51,7 @@ class Network(ABC):
     def template(self, classes: int | None = None) -> nn.Module:
         """The module to copy for each trace. It is never run or changed."""
         if classes not in self._templates:
-            with refusing(f"{self.name} could not be built"), undisturbed(), without_weights():
+            with refusing(f"{self.name} could not be built"), isolated_globals(), without_weights():
                 self._templates[classes] = self.build(classes)
         return self._templates[classes]
 
@@ -108,48 +110,20 @@ def refusing(problem: str) -> Iterator[None]:
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
+def isolated_globals() -> Iterator[None]:
     """Run a model's code the same way each time, quietly, and leaving the caller's random numbers alone.
 
     All of that is the whole process's state, so threads take turns.
     """
-    with (
-        _one_at_a_time,
-        _seeded(),
-        _outside_autocast(),
-        warnings.catch_warnings(),
-        redirect_stdout(sys.stderr),
-        torch.inference_mode(False),
-    ):
-        warnings.simplefilter("ignore")
-        silenced = logging.root.manager.disable
-        logging.disable(max(silenced, logging.WARNING))
-        try:
-            yield
-        finally:
-            logging.disable(silenced)
-
-
-@contextmanager
-def _outside_autocast() -> Iterator[None]:
-    was_enabled = torch.is_autocast_enabled("cpu")
-    torch.set_autocast_enabled("cpu", False)
-    try:
+    with _one_at_a_time, warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr), ExitStack() as restore:
+        restore.enter_context(torch.inference_mode(False))
+        restore.callback(torch.set_autocast_enabled, "cpu", torch.is_autocast_enabled("cpu"))
+        restore.callback(logging.disable, logging.root.manager.disable)
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(random.setstate, random.getstate())
+        torch.set_autocast_enabled("cpu", False)
+        logging.disable(max(logging.root.manager.disable, logging.WARNING))
+        for seed in (torch.default_generator.manual_seed, np.random.seed, random.seed):
+            seed(0)
         yield
-    finally:
-        torch.set_autocast_enabled("cpu", was_enabled)
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    generators: tuple[Any, ...] = (torch.default_generator, np.random)
-    states, python_state = [each.get_state() for each in generators], random.getstate()
-    torch.default_generator.manual_seed(0)
-    np.random.seed(0)
-    random.seed(0)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)

@@ -17,6 +17,8 @@ from netfit.formats.pytorch.weightless import HOST, copy_with, lazy_like
 
 
 class Instance(Network):
+    """A module that the user has built."""
+
     runs_user_code = True
 
     def __init__(self, module: nn.Module) -> None:
@@ -32,6 +34,8 @@ class Instance(Network):
 
 
 class Factory(Network):
+    """A function or class of the user's that builds a module."""
+
     runs_user_code = True
 
     def __init__(self, source: str) -> None:

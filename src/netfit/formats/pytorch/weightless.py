@@ -112,7 +112,7 @@ def copy_with(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Modu
     """A deep copy whose tensors are `convert` of the originals. What cannot be copied, such as a lock, is shared."""
     memo: dict[int, Any] = {}
     for each in module.modules():
-        for tensor in tree_leaves([each._parameters, each._buffers, _attributes(each)]):
+        for tensor in tree_leaves(vars(each)):
             if isinstance(tensor, Tensor) and id(tensor) not in memo:
                 memo[id(tensor)] = convert(tensor)
     try:
@@ -121,18 +121,12 @@ def copy_with(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Modu
         return copy.deepcopy(module, memo | _uncopyable(module, memo))
 
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
-
-
-def _attributes(module: nn.Module) -> list[Any]:
-    return [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
-
-
 def _uncopyable(module: nn.Module, tensors: dict[int, Any]) -> dict[int, Any]:
-    found = {}
+    found, bookkeeping = {}, vars(nn.Module())
     skipped = tensors | {id(each): each for each in module.modules()}
     for each in module.modules():
-        for value in [*_attributes(each), *each._forward_hooks.values(), *each._forward_pre_hooks.values()]:
+        attributes = [value for name, value in vars(each).items() if name not in bookkeeping]
+        for value in [*attributes, *each._forward_hooks.values(), *each._forward_pre_hooks.values()]:
             try:
                 copy.deepcopy(value, dict(skipped))
             except (TypeError, RuntimeError):

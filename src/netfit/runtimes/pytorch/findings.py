@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from netfit.memory import Buffer, Category, Timeline
 from netfit.runtimes import Finding
-from netfit.runtimes.pytorch.kernels.cuda import CUDNN_WORKSPACE
+from netfit.runtimes.pytorch.kernels.roles import KernelRole
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.pressure import least_needed
 from netfit.runtimes.pytorch.roles import TensorRole
@@ -17,8 +17,6 @@ from netfit.units import format_names, format_size
 
 _NOTABLE = 0.05
 """A finding about less than this share of what the job adds to the baseline is left out."""
-
-_SOFTMAX = ("softmax output", "safe_softmax output", "attention matrix")
 
 
 def findings(recording: Recording, settings: PyTorchSettings, timeline: Timeline) -> list[Finding]:
@@ -86,14 +84,14 @@ def _at_the_peak(fullest: Sequence[Buffer]) -> Iterator[Finding]:
         loss,
         "Checkpointing does not shrink it; a smaller batch with accumulation does.",
     )
-    attention = _total(buffer for buffer in fullest if buffer.label in _SOFTMAX)
+    attention = _total(buffer for buffer in fullest if buffer.role in (TensorRole.SOFTMAX, KernelRole.ATTENTION_MATRIX))
     yield Finding(
         "softmax-outputs",
         f"At the peak {format_size(attention)} is softmax outputs; in attention they grow with the length squared.",
         attention,
         "scaled_dot_product_attention avoids them where a fused kernel applies: on the CPU, only without dropout.",
     )
-    workspace = _total(buffer for buffer in fullest if buffer.label == CUDNN_WORKSPACE)
+    workspace = _total(buffer for buffer in fullest if buffer.role is KernelRole.CUDNN_WORKSPACE)
     yield Finding(
         "cudnn-workspace",
         f"At the peak a convolution takes about {format_size(workspace)} of cuDNN workspace.",

@@ -8,14 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from netfit.devices import Device
 from netfit.runtimes.pytorch.kernels import cpu, cuda
 from netfit.runtimes.pytorch.kernels.call import Call, KernelTarget, Move
 from netfit.runtimes.pytorch.kernels.common import MATRIX_PRODUCTS
 from netfit.runtimes.pytorch.kernels.convolution import Operands
 from netfit.runtimes.pytorch.kernels.shapes import OUTPUTS
-
-__all__ = ["KernelPlan", "KernelTarget", "Layout", "plan_call", "plan_result"]
 
 
 class Layout(NamedTuple):
@@ -39,17 +36,12 @@ class KernelPlan(NamedTuple):
 
 def plan_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any], target: KernelTarget) -> KernelPlan:
     """For an operator that returns new tensors, called on meta tensors."""
-    return plan_result(func, args, kwargs, OUTPUTS.get(func.overloadpacket.__name__, func)(*args, **kwargs), target)
+    return plan_result(func, args, OUTPUTS.get(func.overloadpacket.__name__, func)(*args, **kwargs), target)
 
 
-def plan_result(
-    func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, target: KernelTarget
-) -> KernelPlan:
-    """For a call whose result is known. That of an operator that works in place is given as None."""
-    return _plan(func.overloadpacket.__name__, args, result, target)
-
-
-def _plan(name: str, args: Sequence[Any], result: Any, target: KernelTarget) -> KernelPlan:
+def plan_result(func: Any, args: Sequence[Any], result: Any, target: KernelTarget) -> KernelPlan:
+    """For a call whose result is known."""
+    name = func.overloadpacket.__name__
     container = list if isinstance(result, list) else tuple if isinstance(result, tuple) else None
     outputs = result if container else [result]
     call = Call(args, [each if isinstance(each, Tensor) else None for each in outputs], target)
@@ -57,19 +49,6 @@ def _plan(name: str, args: Sequence[Any], result: Any, target: KernelTarget) -> 
         rule(call)
     layouts = [Layout(each.shape, each.stride(), each.dtype) if isinstance(each, Tensor) else each for each in outputs]
     return KernelPlan(container, layouts, call.moves(), _flops(name, call))
-
-
-Plan = KernelPlan  # TRANSITION
-
-
-def make_plan(
-    func: Any, args: Sequence[Any], kwargs: dict[str, Any], device: Device, threads: int
-) -> Plan:  # TRANSITION
-    return plan_call(func, args, kwargs, KernelTarget(device, threads))
-
-
-def plan_for(name: str, args: Sequence[Any], result: Any, device: Device, threads: int) -> Plan:  # TRANSITION
-    return _plan(name, args, result, KernelTarget(device, threads))
 
 
 def _flops(name: str, call: Call) -> int:

@@ -36,7 +36,7 @@ class Move(NamedTuple):
     """The position of an output, or the number of a scratch buffer."""
     size: int | Bounded = 0
     """Of scratch; or of an output, if its shape does not say."""
-    role: KernelRole | None = None
+    role: KernelRole = KernelRole.COPY
 
 
 class Call:
@@ -65,17 +65,12 @@ class Call:
     def briefly(self, size: int | Bounded, role: KernelRole) -> None:
         self.give(self.take(size, role))
 
-    def output(self, *positions: int) -> None:
-        """Allocate these outputs now, or with no positions all that are left."""
+    def output(self, *positions: int, size: int = 0) -> None:
+        """Allocate these outputs now, or all that are left; with a `size`, in storage larger than their elements."""
         for position in positions or list(self._unplaced):
             if position in self._unplaced:
                 self._unplaced.remove(position)
-                self._moves.append(Move(Action.OUTPUT, position))
-
-    def widen(self, position: int, size: int) -> None:
-        """Allocate an output now, in a storage larger than its own elements."""
-        self._unplaced.remove(position)
-        self._moves.append(Move(Action.OUTPUT, position, size))
+                self._moves.append(Move(Action.OUTPUT, position, size))
 
     def contiguous(self, tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> int:
         """`tensor.contiguous(layout)`, which copies unless the tensor is laid out so already."""

@@ -2,43 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
+
 from netfit.runtimes.pytorch.kernels.call import Call, Rule, layout_of
 
 MATRIX_PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2)}
 """The positions of each one's two matrices."""
 
 
-def _contiguous(*positions: int) -> Rule:
-    """layer_norm.cpp and SoftMax.cpp in ATen/native, and their CUDA twins."""
-
-    def rule(call: Call) -> None:
-        for position in positions:
-            call.contiguous(call.args[position])
-
-    return rule
+def _contiguous(positions: Sequence[int], call: Call) -> None:
+    """layer_norm.cpp and SoftMax.cpp in ATen/native, and their CUDA counterparts."""
+    for position in positions:
+        call.contiguous(call.args[position])
 
 
-def _dense(*positions: int) -> Rule:
+def _dense(positions: Sequence[int], call: Call) -> None:
     """Pooling takes either layout of an image, but no gaps in it."""
-
-    def rule(call: Call) -> None:
-        call.output()
-        for position in positions:
-            call.contiguous(call.args[position], layout_of(call.args[positions[-1]]))
-
-    return rule
+    call.output()
+    for position in positions:
+        call.contiguous(call.args[position], layout_of(call.args[positions[-1]]))
 
 
-def _matrices(*positions: int) -> Rule:
+def _matrices(positions: Sequence[int], call: Call) -> None:
     """BLAS takes rows or columns with a unit stride (`prepare_matrix_for_cublas`, `addmm_impl_cpu_`)."""
-
-    def rule(call: Call) -> None:
-        call.output()
-        for matrix in (call.args[position] for position in positions):
-            if 1 not in matrix.stride()[-2:] and 1 not in matrix.shape[-2:]:
-                call.take(matrix.nbytes)
-
-    return rule
+    call.output()
+    for matrix in (call.args[position] for position in positions):
+        if 1 not in matrix.stride()[-2:] and 1 not in matrix.shape[-2:]:
+            call.take(matrix.nbytes)
 
 
 def _one_like_the_input(call: Call) -> None:
@@ -49,7 +40,7 @@ def _one_like_the_input(call: Call) -> None:
 
 def _shrunk_loss(call: Call) -> None:
     """The output first holds every element's loss, and keeps that storage when it is reduced to one (Loss.cpp)."""
-    call.widen(0, call.args[0].nbytes)
+    call.output(0, size=call.args[0].nbytes)
     if call.outputs[0] is not None and not call.outputs[0].dim():
         call.take(call.args[0].nbytes)
 
@@ -59,22 +50,16 @@ def _roll(call: Call) -> None:
     call.take(call.args[0].nbytes if len(call.args[1]) > 1 else 0)
 
 
+_BACKWARD_BY_ROWS = ("native_layer_norm_backward", "_softmax_backward_data", "_log_softmax_backward_data")
+
 RULES: dict[str, Rule] = {
-    "native_layer_norm": _contiguous(0),
-    "native_layer_norm_backward": _contiguous(0, 1),
-    "_softmax": _contiguous(0),
-    "_log_softmax": _contiguous(0),
-    "_softmax_backward_data": _contiguous(0, 1),
-    "_log_softmax_backward_data": _contiguous(0, 1),
-    "embedding_dense_backward": _contiguous(0),
-    "logsumexp": _one_like_the_input,
-    "huber_loss": _one_like_the_input,
-    "mse_loss": _shrunk_loss,
-    "smooth_l1_loss": _shrunk_loss,
+    **dict.fromkeys(("native_layer_norm", "_softmax", "_log_softmax"), partial(_contiguous, [0])),
+    **dict.fromkeys(_BACKWARD_BY_ROWS, partial(_contiguous, [0, 1])),
+    **dict.fromkeys(("logsumexp", "huber_loss"), _one_like_the_input),
+    **dict.fromkeys(("mse_loss", "smooth_l1_loss"), _shrunk_loss),
+    **dict.fromkeys(("max_pool2d_with_indices", "avg_pool2d"), partial(_dense, [0])),
+    **dict.fromkeys(("max_pool2d_with_indices_backward", "avg_pool2d_backward"), partial(_dense, [0, 1])),
+    **{name: partial(_matrices, positions) for name, positions in MATRIX_PRODUCTS.items()},
+    "embedding_dense_backward": partial(_contiguous, [0]),
     "roll": _roll,
-    "max_pool2d_with_indices": _dense(0),
-    "max_pool2d_with_indices_backward": _dense(0, 1),
-    "avg_pool2d": _dense(0),
-    "avg_pool2d_backward": _dense(0, 1),
-    **{name: _matrices(*positions) for name, positions in MATRIX_PRODUCTS.items()},
 }

@@ -39,6 +39,11 @@ class Operands:
         stride, padding, dilation = (tuple(each) * (axes // len(each)) for each in geometry[:3])
         return cls(image, weight, output, stride, padding, dilation, geometry[3], geometry[5])
 
+    def lay_out(self, call: Call, *more: Tensor, reads_input: bool = True) -> None:
+        """Every backend first copies operands into one dense layout (`_convolution`, `convolution_backward`)."""
+        for operand in (self.input, self.weight, *more)[not reads_input :]:
+            call.contiguous(operand, self.layout)
+
     @property
     def layout(self) -> torch.memory_format:
         return layout_of(self.input, self.weight)

@@ -66,8 +66,7 @@ def _columns(conv: Operands) -> int:
 
 def _convolution(call: Call) -> None:
     conv = Operands.forward(call)
-    call.contiguous(conv.input, conv.layout)
-    call.contiguous(conv.weight, conv.layout)
+    conv.lay_out(call)
     if not _uses_onednn(conv, call.target.threads):
         call.take(_columns(conv) * conv.input.shape[0], COLUMNS)
     elif conv.layout != torch.contiguous_format:
@@ -86,8 +85,7 @@ def _convolution(call: Call) -> None:
 
 def _convolution_backward(call: Call) -> None:
     conv = Operands.backward(call)
-    for operand in (conv.input, conv.weight, conv.output):
-        call.contiguous(operand, conv.layout)
+    conv.lay_out(call, conv.output)
     if not _uses_onednn(conv, call.target.threads):
         call.output()
         call.take(_columns(conv) * conv.input.shape[0], COLUMNS)

@@ -1,7 +1,7 @@
 """Scratch memory of CUDA's kernels, none of it measured on a GPU by itself.
 
-The tile sizes of attention were read from PyTorch's headers (cf30153c4c13) and flash attention's source. The other
-rules name the function in ATen/native that they model, and have not been checked against its text.
+Each rule follows the function that it names, in ATen/native of pytorch/pytorch: Convolution.cpp at 00131b6bd4be,
+attention_backward.cu at 00afd8f2c657, flash_api.cpp at 02ab03ff574c, and the headers and derivatives of 2.14.1.
 """
 
 from __future__ import annotations
@@ -18,9 +18,6 @@ from netfit.runtimes.pytorch.kernels.call import Call, Rule, layout_of
 from netfit.runtimes.pytorch.kernels.convolution import Operands
 from netfit.runtimes.pytorch.kernels.roles import KernelRole
 from netfit.units import round_up
-
-CUDNN_WORKSPACE = KernelRole.CUDNN_WORKSPACE  # TRANSITION
-_FLOAT = 4
 
 
 def _described(conv: Operands) -> cudnn.Convolution:
@@ -48,7 +45,7 @@ def _described(conv: Operands) -> cudnn.Convolution:
 def _workspace(call: Call, conv: Operands, direction: Direction) -> None:
     planar = conv.layout == torch.contiguous_format
     if conv.is_depthwise and planar:
-        return  # `select_conv_backend` takes PyTorch's own depthwise kernel, which has none.
+        return  # `select_conv_backend` takes PyTorch's own kernel, or in float16 cuDNN's direct one.
     size = cudnn.workspace(_described(conv), direction, call.target.device)
     # On tensor cores the workspace holds channels-last copies, which channels-last operands do not need.
     size = size if planar else Bounded(0, 0, size.likely)
@@ -58,16 +55,14 @@ def _workspace(call: Call, conv: Operands, direction: Direction) -> None:
 
 def _convolution(call: Call) -> None:
     conv = Operands.forward(call)
-    call.contiguous(conv.input, conv.layout)
-    call.contiguous(conv.weight, conv.layout)
+    conv.lay_out(call)
     call.output()
     _workspace(call, conv, Direction.BACKWARD_DATA if conv.transposed else Direction.FORWARD)
 
 
 def _convolution_backward(call: Call) -> None:
     conv = Operands.backward(call)
-    for operand in (conv.input, conv.weight, conv.output):
-        call.contiguous(operand, conv.layout)
+    conv.lay_out(call, conv.output, reads_input=call.outputs[1] is not None)
     directions = Direction.FORWARD if conv.transposed else Direction.BACKWARD_DATA, Direction.BACKWARD_FILTER
     for position, direction in enumerate(directions):
         if call.outputs[position] is not None:
@@ -76,30 +71,32 @@ def _convolution_backward(call: Call) -> None:
 
 
 def _batch_norm_backward(call: Call) -> None:
-    """The derivative of `cudnn_batch_norm` first lays the gradient out like the input (derivatives.yaml)."""
-    call.contiguous(call.args[0], layout_of(call.args[1]))
+    """In training the derivative of `cudnn_batch_norm` lays the gradient out like the input (derivatives.yaml)."""
+    if call.args[7]:
+        call.contiguous(call.args[0], layout_of(call.args[1]))
 
 
 def _flash_backward(call: Call) -> None:
-    """`dq_accum` in flash attention's `mha_bwd`."""
+    """`_flash_attention_backward` wants the output dense too; `mha_bwd` sums in `dq_accum`."""
+    for dense in (call.args[0], call.args[4]):
+        call.contiguous(dense.transpose(1, 2))
+    call.output()
     _sum_in_tiles(call, 128, 32 if call.args[1].shape[-1] <= 128 else 64)
 
 
 def _efficient_backward(call: Call) -> None:
-    """`workspace_elements_gq` in kernel_backward.h, with the tiles that cutlassB.h lists for the head's width."""
+    """In float32 `delta` comes of a whole product (`kKernelComputesDelta`). cutlassB.h has `workspace_size`'s tiles."""
+    call.contiguous(call.args[0].transpose(1, 2))
+    call.output()
+    call.briefly(call.args[0].nbytes * (call.args[0].dtype == torch.float32), KernelRole.ATTENTION_ACCUMULATOR)
     _sum_in_tiles(call, 64 if call.args[1].shape[-1] <= 64 else 128, 64)
 
 
 def _sum_in_tiles(call: Call, tile_rows: int, tile_width: int) -> None:
     """Both fused kernels sum the query's gradient in float32."""
-    gradient, query = call.args[:2]
-    call.contiguous(gradient.transpose(1, 2))
-    call.output()
-    batch, heads, rows, width = query.shape
-    call.take(
-        batch * heads * round_up(rows, tile_rows) * round_up(width, tile_width) * _FLOAT,
-        KernelRole.ATTENTION_ACCUMULATOR,
-    )
+    batch, heads, rows, width = call.args[1].shape
+    tiles = round_up(rows, tile_rows) * round_up(width, tile_width)
+    call.take(batch * heads * tiles * torch.float32.itemsize, KernelRole.ATTENTION_ACCUMULATOR)
 
 
 RULES: dict[str, Rule] = {

@@ -16,10 +16,6 @@ def _laid_out(like: Tensor, layout: torch.memory_format) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device=META, memory_format=layout)
 
 
-def _per_channel(image: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty(image.shape[1], dtype=dtype, device=META)
-
-
 def _convolution(image: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     transposed, groups = rest[4], rest[6]
     channels = weight.shape[0] if transposed else weight.shape[1] * groups
@@ -30,7 +26,7 @@ def _convolution(image: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 def _convolution_backward(gradient: Tensor, image: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     layout = layout_of(image, weight)
-    outputs = _laid_out(image, layout), _laid_out(weight, layout), _per_channel(gradient, weight.dtype)
+    outputs = _laid_out(image, layout), _laid_out(weight, layout), weight.new_empty(gradient.shape[1])
     return tuple(output if wanted else None for output, wanted in zip(outputs, rest[-1], strict=True))
 
 
@@ -43,7 +39,7 @@ def _batch_norm(image: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 
 def _batch_norm_backward(_gradient: Tensor, image: Tensor, weight: Tensor | None, *rest: Any) -> tuple[Any, ...]:
-    vector = _per_channel(image, (image if weight is None else weight).dtype)
+    vector = (image if weight is None else weight).new_empty(image.shape[1])
     outputs = _laid_out(image, layout_of(image)), vector, vector
     return tuple(output if wanted else None for output, wanted in zip(outputs, rest[-1], strict=True))
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from netfit.errors import NetfitError, SettingError
 from netfit.formats.pytorch import Network
-from netfit.formats.pytorch.network import summary, undisturbed
+from netfit.formats.pytorch.network import isolated_globals, summary
 from netfit.formats.pytorch.weightless import META, copy_with
 from netfit.memory import Category, Phase, Trace
 from netfit.runtimes import Layer
@@ -67,7 +67,7 @@ def record(network: Network, settings: PyTorchSettings) -> Recording:
     template = network.template(settings.options.num_classes)
     recorder = Recorder(resident.new_trace(settings.device), settings)
     explaining = _explaining(network, settings, recorder)
-    with undisturbed(), _without_collections(), explaining, recorder, choosing_for(recorder):
+    with isolated_globals(), _without_collections(), explaining, recorder, choosing_for(recorder):
         loop = _run(network, template, settings, recorder)
         recorder.ledger.close()
     trained = settings.training and not loop.own_step

@@ -51,11 +51,6 @@ def _linear(_recorder: Recorder, source: Tensor, weight: Tensor, bias: Tensor | 
     return torch.matmul(source, weight.t()).add_(bias)
 
 
-def _mish_backward(_recorder: Recorder, gradient: Tensor, _source: Tensor) -> Any:
-    """One kernel on real devices, and a formula of many operators on meta."""
-    return torch.empty_like(gradient)
-
-
 _RECURRENT = {"lstm": LSTM, "gru": GRU, "rnn_tanh": PLAIN, "rnn_relu": PLAIN}
 
 _CHOICES: dict[str, Callable[..., Any]] = {
@@ -64,7 +59,7 @@ _CHOICES: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     "scaled_dot_product_attention": attention,
     "rms_norm": rms_norm,
-    "mish_backward": _mish_backward,
+    "mish_backward": lambda _recorder, gradient, _source: torch.empty_like(gradient),  # One kernel, but not on meta.
     "_pack_padded_sequence": pack,
     **{f"{name}.input": partial(recurrent, gates) for name, gates in _RECURRENT.items()},
     **{f"{name}.data": partial(packed_recurrent, gates) for name, gates in _RECURRENT.items()},

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from netfit.devices import Device
 from netfit.devices.context import cublas_workspace
 from netfit.formats.pytorch.weightless import META, Interceptor, is_small, on_meta
 from netfit.memory import Buffer, Category, Role, Trace
 from netfit.runtimes.pytorch.feeding import tensors_in
-from netfit.runtimes.pytorch.kernels import Layout, Plan, make_plan, plan_for
-from netfit.runtimes.pytorch.kernels.call import Action
+from netfit.runtimes.pytorch.kernels import KernelPlan, Layout, plan_call, plan_result
+from netfit.runtimes.pytorch.kernels.call import Action, KernelTarget
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.resident import CodePages, weights_pool
 from netfit.runtimes.pytorch.tracing.dependent import Assumptions, is_mask
@@ -27,14 +26,14 @@ from netfit.runtimes.pytorch.tracing.values import Values
 _BLAS = "cuBLAS workspace"
 _SUMS = frozenset({"add", "scatter", "scatter_add", "index_add", "index_put", "masked_scatter"})
 _MOST_PLANS = 50_000
-_CHECKED = Plan(None, (), (), 0)
+_CHECKED = KernelPlan(None, (), (), 0)
 """Stands for an operator that works in place, once its meta kernel has accepted the shapes."""
 
 _current_node = torch._C._current_autograd_node
 
 
 @lru_cache(maxsize=4)
-def _plans(_device: Device, _threads: int, _default_dtype: torch.dtype) -> dict[Any, Plan]:
+def _plans(_target: KernelTarget, _default_dtype: torch.dtype) -> dict[Any, KernelPlan]:
     """Plans by operator and signature. Most meta kernels are Python, and far slower than a look-up."""
     return {}
 
@@ -43,7 +42,7 @@ class Recorder(Interceptor):
     def __init__(self, trace: Trace, settings: PyTorchSettings) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace, self.device = trace, settings.device
-        self.threads: int = settings.options.threads or 1
+        self.target = KernelTarget(self.device, settings.options.threads or 1)
         self.values = Values()
         self.ledger = Ledger(trace, self.values, weights_pool(self.device))
         self.assumptions = Assumptions(settings.options.selected, settings.options.item)
@@ -53,7 +52,7 @@ class Recorder(Interceptor):
         """Of what is allocated outside the backward pass."""
         self.first_backward: int | None = None
         """The moment at which the first backward pass begins."""
-        self._plans = _plans(self.device, self.threads, torch.get_default_dtype())
+        self._plans = _plans(self.target, torch.get_default_dtype())
         self._blas: dict[bool, Buffer] = {}
         if len(self._plans) > _MOST_PLANS:
             self._plans.clear()
@@ -117,9 +116,9 @@ class Recorder(Interceptor):
             self._learn(made, self.values.compute(func, args, kwargs))
         return plan.container(outputs) if plan.container else outputs[0]
 
-    def _make_plan(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
+    def _make_plan(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> KernelPlan:
         args, kwargs = on_meta(args, kwargs)
-        return make_plan(func, args, kwargs, self.device, self.threads)
+        return plan_call(func, args, kwargs, self.target)
 
     def _in_place(
         self, func: Any, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], key: Any, known: bool
@@ -154,7 +153,7 @@ class Recorder(Interceptor):
             result = args[0].new_empty(int(self.values.of(args[1]).expand_as(args[0]).count_nonzero()))
         else:
             result = self.assumptions.selection(operator.name, args, kwargs, self.running_layer)
-        plan = plan_for(operator.name, args, result, self.device, self.threads)
+        plan = plan_result(func, args, result, self.target)
         outputs = self._allocate(operator, plan, args)
         if known:
             self._learn(outputs, result)
@@ -178,7 +177,7 @@ class Recorder(Interceptor):
             self.first_backward = len(self.trace.events)
         return Category.ACTIVATIONS if torch.is_grad_enabled() else Category.GRADIENTS, self.layers.owner(node)
 
-    def _allocate(self, operator: Operator, plan: Plan, args: Sequence[Any]) -> list[Any]:
+    def _allocate(self, operator: Operator, plan: KernelPlan, args: Sequence[Any]) -> list[Any]:
         node = _current_node()
         category, layer = self._place(node)
         outputs = [
