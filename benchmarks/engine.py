@@ -89,7 +89,7 @@ def large(given: argparse.Namespace) -> None:
         for _ in range(given.rounds):
             fifth = bench.measure("ONNX Runtime", "onnxruntime")["peak"] // 5
             bench.measure("netfit, a fifth", process_budget=fifth)
-            bench.measure("netfit, roomy")
+            bench.measure("netfit, with room")
             bench.peers()
         bench.measure("netfit, a fifth, NumPy alone", process_budget=fifth, options={"kernels": "numpy"})
         bench.report("peak")

@@ -2,7 +2,7 @@
 
     python -m benchmarks.engine_kernels
 
-It shows how well engine/planning/speeds.py suits this machine, and what the compiled loops save over NumPy alone.
+It shows how well planning/cost_model.py suits this machine, and what the compiled loops save over NumPy alone.
 """
 
 import time
@@ -11,7 +11,7 @@ import numpy as np
 
 from netfit.formats.onnx.builder import GraphBuilder, Role, random
 from netfit.inference_engine.kernels.compiled import load_loops
-from netfit.inference_engine.planning.request import Algorithm, Kernels, Request
+from netfit.inference_engine.planning.request import Algorithm, Kernels, PlanRequest
 from netfit.inference_engine.runner import Runner
 
 # Side, channels, kernel size and groups. Each network has eight such layers, so that its ends count for little.
@@ -31,7 +31,7 @@ def network(side: int, channels: int, size: int, groups: int):
 
 def milliseconds(layer: tuple[int, int, int, int], algorithm: Algorithm, kernels: Kernels) -> str:
     feeds = {"x": np.ones((1, layer[1], layer[0], layer[0]), np.float32)}
-    runner = Runner(Request(None, kernels, 1, algorithm=algorithm), "fp32", 0)
+    runner = Runner(PlanRequest(None, kernels, 1, algorithm=algorithm), "fp32", 0)
     program, times = runner.prepare(network(*layer), {"x": feeds["x"].shape}), []
     for _ in range(5):
         start = time.process_time()

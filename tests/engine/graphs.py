@@ -77,7 +77,7 @@ def assert_close(found, expected, tolerance=1e-4):
 
 
 def check(path, x, *, own=True, tolerance=1e-4, **settings):
-    """Run twice, so that stale memory would show, and return the plan. With `own`, no operator may be foreign."""
+    """Run twice, so that stale memory would show, and return the plan. With `own`, none may go to ONNX Runtime."""
     feeds = {"x": x}
     on_torch = settings.get("options", {}).get("kernels") == "torch"
     settings["threads"] = 1 if on_torch else settings.get("threads", 2)  # Torch's threads spin on a busy machine.

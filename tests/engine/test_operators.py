@@ -86,7 +86,7 @@ OWN = {
     "resize to sizes": with_constants("Resize", "", "", [2, 6, 5, 20], mode="linear"),
 }
 
-FOREIGN = {
+IN_ORT = {
     "erf": lambda net: net.op("Erf", net.op("Relu", net.op("Erf", "x"))),
     "integers": lambda net: net.op("Cast", net.op("ArgMax", "x", axis=1), to=onnx.TensorProto.FLOAT),
     "two results": lambda net: net.op("TopK", "x", net.constant([3]), count=2)[1],
@@ -130,10 +130,10 @@ def test_old_opsets(tmp_path):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("case", FOREIGN)
+@pytest.mark.parametrize("case", IN_ORT)
 def test_other_operators_run_in_onnx_runtime(tmp_path, kernels, case):
     net = Net(SHAPE)
-    path = net.save(tmp_path, FOREIGN[case](net), net.conv("x", 6, 3))
+    path = net.save(tmp_path, IN_ORT[case](net), net.conv("x", 6, 3))
     plan = check(path, noise(*SHAPE), own=False, options={"kernels": kernels, "storage": "streamed"})
     assert "ONNX Runtime runs" in str(plan)
     assert ("The budget does not cover" in str(plan)) == (case == "data-dependent size")

@@ -11,12 +11,12 @@ from netfit.formats import Lowering, Weights
 from netfit.formats.onnx.shapes import Shapes
 from netfit.inference_engine.graph.importer import import_graph
 from netfit.inference_engine.planning.planner import make_plan
-from netfit.inference_engine.planning.request import Algorithm, Kernels, Request
+from netfit.inference_engine.planning.request import Algorithm, Kernels, PlanRequest
 from netfit.sources import load_model
 from netfit.units import MIB
 from tests.engine.graphs import Net, detector
 
-ROOMY = Request(None, Kernels.COMPILED, 2)
+UNCONSTRAINED = PlanRequest(None, Kernels.COMPILED, 2)
 
 
 def graph_of(source, batch=None, size=None):
@@ -26,7 +26,7 @@ def graph_of(source, batch=None, size=None):
 
 
 def plan_of(graph, **changes):
-    return make_plan(graph, replace(ROOMY, **changes))
+    return make_plan(graph, replace(UNCONSTRAINED, **changes))
 
 
 def test_a_residual_block_is_fused_and_written_in_place(tmp_path):
@@ -57,10 +57,12 @@ def test_branches_are_finished_one_at_a_time_if_that_holds_less(tmp_path):
 
 def test_a_smaller_budget_is_met_and_never_planned_to_be_faster(tmp_path):
     graph = graph_of(detector(tmp_path, 32), size=(640, 640))
-    least, roomy = plan_of(graph, budget=1), plan_of(graph)
-    assert least.parts.arena < roomy.parts.arena / 20
-    assert not roomy.chains
-    budgets = [least.peak_bytes + (roomy.peak_bytes - least.peak_bytes) * step // 27 for step in (0, 1, 3, 9, 27)]
+    least, unconstrained = plan_of(graph, budget=1), plan_of(graph)
+    assert least.parts.arena < unconstrained.parts.arena / 20
+    assert not unconstrained.chains
+    budgets = [
+        least.peak_bytes + (unconstrained.peak_bytes - least.peak_bytes) * step // 27 for step in (0, 1, 3, 9, 27)
+    ]
     plans = [plan_of(graph, budget=budget) for budget in budgets]
     assert all(plan.peak_bytes <= budget for plan, budget in zip(plans, budgets, strict=True))
     assert all(tight.seconds >= 0.98 * loose.seconds for tight, loose in pairwise(plans))
@@ -70,9 +72,9 @@ def test_a_smaller_budget_is_met_and_never_planned_to_be_faster(tmp_path):
 def test_a_small_budget_gets_fewer_threads(tmp_path):
     graph = graph_of(detector(tmp_path), size=(256, 256))
     assert plan_of(graph, threads=64).request.threads == 64
-    cramped = plan_of(graph, threads=64, budget=32 * MIB)
-    assert 1 < cramped.request.threads < 8
-    assert cramped.peak_bytes <= 32 * MIB
+    constrained = plan_of(graph, threads=64, budget=32 * MIB)
+    assert 1 < constrained.request.threads < 8
+    assert constrained.peak_bytes <= 32 * MIB
 
 
 def test_a_large_batch_runs_in_slices(tmp_path):
@@ -137,7 +139,9 @@ def test_our_own_kernels_cover_the_zoo(name):
 
 def test_on_a_gpu_cudnn_gives_way_when_its_workspace_does_not_fit():
     graph = graph_of("zoo:yolov3-tiny")
-    roomy, cramped = (plan_of(graph, kernels=Kernels.TORCH, device=CUDA, workspace=size) for size in (None, 0))
-    assert "cudnn" in roomy.to_dict()["algorithms"]
-    assert cramped.to_dict()["algorithms"].keys() == {"direct"}
-    assert roomy.parts.outputs == 0 < roomy.host_bytes
+    unconstrained, constrained = (
+        plan_of(graph, kernels=Kernels.TORCH, device=CUDA, workspace=size) for size in (None, 0)
+    )
+    assert "cudnn" in unconstrained.to_dict()["algorithms"]
+    assert constrained.to_dict()["algorithms"].keys() == {"direct"}
+    assert unconstrained.parts.outputs == 0 < unconstrained.host_bytes

@@ -1,10 +1,11 @@
 """`--runtime netfit`: the plan through estimate and fit."""
 
+import pickle
+
 import pytest
 
 import netfit
 from netfit.memory import Category
-from netfit.runtimes.netfit_engine.real import RealRun
 from netfit.units import MIB
 from tests.engine.graphs import Net, detector
 
@@ -75,7 +76,13 @@ def test_a_size_that_depends_on_the_data_makes_a_lower_bound(tmp_path):
 
 def test_a_real_run_follows_the_estimated_plan(model):
     result = estimate(model, input=(96, 96), options={"band": 2})
-    run = RealRun(result.job.model, result.job.settings)
+    run = result.job.runtime.real_run(result.job.model, result.job.settings)
     run.load()
     run.step()
     assert run.program.plan.to_dict() == result.replay.figures
+
+
+def test_the_trace_is_plain_data(model):
+    trace = estimate(model, input=(64, 64)).replay.trace
+    copy = pickle.loads(pickle.dumps(trace))
+    assert [(each.size, each.pool) for each in copy.buffers] == [(each.size, each.pool) for each in trace.buffers]

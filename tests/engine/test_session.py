@@ -7,9 +7,9 @@ import pytest
 import threadpoolctl
 
 import netfit
-from netfit.inference_engine import machine, precision, runner
+from netfit.inference_engine import precision, runner
 from netfit.inference_engine.kernels.arrays import NumpyArrays
-from netfit.units import GIB, MIB
+from netfit.units import MIB
 from tests.engine.graphs import KERNELS, Net, assert_close, check, detector, least_budget, noise, reference
 
 
@@ -143,11 +143,11 @@ def test_an_interrupted_run_leaves_the_session_usable(model):
 @pytest.mark.parametrize(("seconds", "tolerance", "chosen"), [(1, 0.01, "fp16"), (1, 1e-7, "fp32"), (3, 0.01, "fp32")])
 def test_auto_takes_half_only_if_faster_and_accurate(model, monkeypatch, seconds, tolerance, chosen):
     def timed(program, feeds, *, timed):
-        return precision.try_out(program, feeds, timed=False)._replace(
+        return precision.run_trial(program, feeds, timed=False)._replace(
             seconds=seconds if program.plan.request.half else 2
         )
 
-    monkeypatch.setattr(runner, "try_out", timed)
+    monkeypatch.setattr(runner, "run_trial", timed)
     session = netfit.Session(model, input=(32, 32), precision="auto", options={"tolerance": tolerance})
     feeds = {"x": noise(1, 3, 48, 48)}
     assert_close(session.run(feeds), reference(model, feeds), 5e-3 if chosen == "fp16" else 1e-4)
@@ -225,28 +225,6 @@ def test_with_no_budget_it_keeps_to_what_is_free(model, monkeypatch):
     assert netfit.Session(model, input=(1024, 1024), threads=2).plan.peak_bytes <= 40 * MIB
     with pytest.raises(netfit.BudgetError, match="too little memory is free"):
         netfit.Session(model, input=(16384, 16384))
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "room"),
-    [
-        (
-            "0::/a/b",
-            {"a/b/memory.max": "max", "a/b/memory.current": 1, "a/memory.max": 900, "a/memory.current": 300},
-            600,
-        ),
-        ("0::/", {"memory.max": 900, "memory.current": 800, "memory.stat": "anon 5\ninactive_file 250\n"}, 350),
-        ("4:cpu:/\n3:memory:/box", {"memory/memory.limit_in_bytes": 500, "memory/memory.usage_in_bytes": 100}, 400),
-        ("0::/", {}, None),
-    ],
-)
-def test_cgroup_limits(tmp_path, monkeypatch, groups, files, room):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": GIB}))
-    for name, content in {"../../../proc/self/cgroup": groups, **files}.items():
-        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{content}\n")
-    assert machine.available_memory(tmp_path) == (room or GIB)
 
 
 @pytest.mark.parametrize("kernels", KERNELS[:2])

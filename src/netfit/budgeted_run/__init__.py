@@ -15,18 +15,18 @@ import onnx_ir as ir
 from netfit import exporting, formats
 from netfit.devices import CPU, CUDA, Device
 from netfit.devices.context import Stack, context_cost
+from netfit.devices.host import available_memory
 from netfit.errors import BudgetError, SettingError, require, suggestion
 from netfit.formats import Lowering, Model, Weights
 from netfit.formats.onnx.inputs import Inputs
 from netfit.formats.onnx.weights import Array, Weight
-from netfit.inference_engine.machine import available_memory
-from netfit.inference_engine.planning.plan import Plan
+from netfit.inference_engine.planning.plan import ExecutionPlan
 from netfit.inference_engine.precision import PRECISIONS
 from netfit.inference_engine.program import Program, Progress
-from netfit.inference_engine.runner import Runner, too_small
+from netfit.inference_engine.runner import Runner, budget_error
 from netfit.runtimes import Settings
 from netfit.runtimes.netfit_engine import RUNTIME
-from netfit.runtimes.netfit_engine.options import make_request, with_defaults
+from netfit.runtimes.netfit_engine.options import EngineOptions, make_request, with_defaults
 from netfit.runtimes.options import choice
 from netfit.shapes import Shape, parse_count
 from netfit.sources import load_model
@@ -69,10 +69,10 @@ class Session:
         self._inputs = Inputs(self._model.graph)
         self._context_bytes = _unpaid_context(settings.device)
         room = _free_memory(settings.device) if self._budget is None else self._budget - self._context_bytes
-        request, tolerance = make_request(settings, room), settings.options["tolerance"]
+        request, tolerance = make_request(settings, room), settings.options.tolerance
         self._runner = Runner(request, settings.precision or "fp32", tolerance)
         self._lock = threading.Lock()
-        self._plan: Plan | None = None
+        self._plan: ExecutionPlan | None = None
         try:
             sizes = self._inputs.bind(None if batch is None else parse_count(batch, "batch"), self._lowering.input)
         except SettingError:
@@ -82,7 +82,7 @@ class Session:
             self._prepare(self._model, sizes)
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> ExecutionPlan:
         """The plan for the latest input size."""
         if self._plan is None:
             raise SettingError("there is no plan yet, since the input's size is open; pass input=, or run once")
@@ -110,7 +110,7 @@ class Session:
         try:
             program = self._runner.prepare(model, sizes, feeds)
         except BudgetError as error:
-            raise too_small(self._budget, error.least_bytes + self._context_bytes) from None
+            raise budget_error(self._budget, error.least_bytes + self._context_bytes) from None
         self._model, self._inputs, self._plan = model, Inputs(model.graph), program.plan
         return program
 
@@ -152,14 +152,16 @@ def _weight_sizes(model: ir.Model) -> list[int]:
     return [each.const_value.size for each in model.graph.initializers.values() if isinstance(each.const_value, Weight)]
 
 
-def _settings(device: str, precision: str | None, threads: int | None, options: Mapping[str, Any] | None) -> Settings:
+def _settings(
+    device: str, precision: str | None, threads: int | None, options: Mapping[str, Any] | None
+) -> Settings[EngineOptions]:
     if not isinstance(options, Mapping | None):
         raise SettingError(f"options: {options!r} is not a mapping of names to values")
     given = {**(options or {}), **({} if threads is None else {"threads": threads})}
     chosen = _gpu() if choice("cpu", "cuda")(device, "device") == "cuda" else CPU
     settings = Settings(
         chosen,
-        RUNTIME.parse_options(given),
+        EngineOptions.parse(given, RUNTIME.name),
         precision=None if precision is None else choice(*PRECISIONS)(precision, "precision"),
     )
     return with_defaults(settings)

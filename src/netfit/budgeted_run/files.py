@@ -18,8 +18,8 @@ from netfit.errors import FileError, SettingError, suggestion
 from netfit.files import atomic_write
 from netfit.formats.onnx.inputs import Dims
 from netfit.formats.onnx.weights import Array
-from netfit.formats.text import unreadable
 from netfit.shapes import Shape
+from netfit.text import unreadable
 from netfit.units import format_names, format_shape
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}

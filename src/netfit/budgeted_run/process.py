@@ -12,14 +12,15 @@ import psutil
 from netfit import exporting
 from netfit.budgeted_run import Session, lower
 from netfit.budgeted_run.files import Part, find_parts
+from netfit.devices.host import available_memory
 from netfit.errors import BudgetError, SettingError, require
 from netfit.formats import Lowering, Model
 from netfit.formats.onnx.inputs import Inputs
 from netfit.formats.onnx.weights import Array
 from netfit.inference_engine.graph.tensors import Tensor
-from netfit.inference_engine.machine import available_memory, trim_heap
-from netfit.inference_engine.precision import made_up
-from netfit.inference_engine.runner import too_small
+from netfit.inference_engine.malloc import trim_heap
+from netfit.inference_engine.precision import synthetic_input
+from netfit.inference_engine.runner import budget_error
 from netfit.runtimes.netfit_engine import RUNTIME
 from netfit.sources import load_model
 from netfit.units import MIB, format_shape, parse_size
@@ -59,7 +60,7 @@ def open_within(
     try:
         return Session(model, budget=room, **given), feeds
     except BudgetError as error:
-        raise too_small(total, max(held + error.least_bytes, decoding) + _DRIFT) from None
+        raise budget_error(total, max(held + error.least_bytes, decoding) + _DRIFT) from None
 
 
 def _resident() -> int:
@@ -85,4 +86,4 @@ def _parts(model: Model[Any], request: Lowering, files: Sequence[str]) -> dict[s
 
 
 def _random(tensor: Tensor) -> Part:
-    return Part(tensor.shape, tensor.dtype, lambda: np.array(made_up(tensor), order="C"))
+    return Part(tensor.shape, tensor.dtype, lambda: np.array(synthetic_input(tensor), order="C"))

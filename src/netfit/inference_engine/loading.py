@@ -12,7 +12,7 @@ from netfit.inference_engine.kernels.arrays import Values
 from netfit.inference_engine.kernels.context import Context
 from netfit.inference_engine.kernels.convolution import FILTER_TRANSFORM
 from netfit.inference_engine.kernels.views import channels_first
-from netfit.inference_engine.planning.holdings import Form, Holding
+from netfit.inference_engine.planning.weight_layouts import WeightLayout, WeightOrder
 
 _HALF_LIMIT = float(np.finfo(np.float16).max)
 
@@ -21,13 +21,13 @@ class HalfRangeError(SettingError):
     """A weight is too large for fp16."""
 
 
-def load(holding: Holding, target: Values, context: Context, rows: range | None = None) -> None:
+def load(layout: WeightLayout, target: Values, context: Context, rows: range | None = None) -> None:
     """Fill `target` with the constant, or with those rows of its first axis. A file that has changed is refused."""
-    source, shape = holding.tensor.source, holding.tensor.shape or (1,)
+    source, shape = layout.tensor.source, layout.tensor.shape or (1,)
     if source is None or not math.prod(shape):
         return
     wanted = rows or range(shape[0])
-    if isinstance(source, Weight) and source.streams and holding.tensor.shape:
+    if isinstance(source, Weight) and source.streams and layout.tensor.shape:
         read = source.rows
     else:
         whole = source.numpy().reshape(shape)
@@ -35,31 +35,31 @@ def load(holding: Holding, target: Values, context: Context, rows: range | None 
         def read(start: int, stop: int) -> Array:
             return whole[start:stop]
 
-    def move(start: int, _lane: int) -> None:
-        piece = read(start, min(start + holding.piece_rows, wanted.stop))
-        if holding.dtype != holding.tensor.dtype and not max(piece.max(), -piece.min()) <= _HALF_LIMIT:
-            raise HalfRangeError(f"precision: {holding.tensor.name} has values that fp16 cannot hold; use fp32")
-        _store(holding, target, start - wanted.start, piece, context)
+    def move(start: int, _worker: int) -> None:
+        piece = read(start, min(start + layout.piece_rows, wanted.stop))
+        if layout.dtype != layout.tensor.dtype and not max(piece.max(), -piece.min()) <= _HALF_LIMIT:
+            raise HalfRangeError(f"precision: {layout.tensor.name} has values that fp16 cannot hold; use fp32")
+        _store(layout, target, start - wanted.start, piece, context)
 
-    context.team.each(move, wanted[:: holding.piece_rows])
+    context.pool.each(move, wanted[:: layout.piece_rows])
 
 
-def _store(holding: Holding, target: Values, start: int, piece: Array, context: Context) -> None:
+def _store(layout: WeightLayout, target: Values, start: int, piece: Array, context: Context) -> None:
     """`piece` has the file's axes, and begins at `start` along the first."""
     rows, place = slice(start, start + len(piece)), context.arrays.from_host
-    if holding.form is Form.TENSOR:
-        tensor = holding.tensor
+    if layout.weight_order is WeightOrder.TENSOR:
+        tensor = layout.tensor
         (channels_first(target) if tensor.is_image else target.reshape(-1, *tensor.shape[1:]))[rows] = place(piece)
         return
     piece = piece.reshape(*piece.shape[:2], -1)
-    if holding.form is Form.DEPTHWISE:
+    if layout.weight_order is WeightOrder.DEPTHWISE:
         target[:, rows] = place(piece[:, 0].T)
-    elif holding.form is Form.WINOGRAD:
+    elif layout.weight_order is WeightOrder.WINOGRAD:
         target[:, rows] = place((FILTER_TRANSFORM @ piece.reshape(-1, 9).T).reshape(36, len(piece), -1))
-    elif holding.filters_first:
+    elif layout.filters_first:
         target[rows] = place(piece.swapaxes(1, 2))
     else:
-        filters, channels = piece.shape[1], holding.shape[2]
+        filters, channels = piece.shape[1], layout.shape[2]
         for group in range(rows.start // channels, (rows.stop - 1) // channels + 1):
             low, high = max(rows.start, group * channels), min(rows.stop, (group + 1) * channels)
             part = target[group * filters : (group + 1) * filters, :, low - group * channels : high - group * channels]

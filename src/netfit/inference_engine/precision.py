@@ -13,9 +13,9 @@ import numpy as np
 from netfit.formats.onnx.weights import Array
 from netfit.inference_engine.graph.operators import Graph
 from netfit.inference_engine.graph.tensors import Tensor
-from netfit.inference_engine.planning.plan import Plan
+from netfit.inference_engine.planning.plan import ExecutionPlan
 from netfit.inference_engine.planning.planner import make_plan
-from netfit.inference_engine.planning.request import Request
+from netfit.inference_engine.planning.request import PlanRequest
 from netfit.inference_engine.program import Program
 
 PRECISIONS = ("fp32", "fp16", "auto")
@@ -31,7 +31,7 @@ class Trial(NamedTuple):
     samples: list[Array]
 
 
-def candidate_plans(graph: Graph, request: Request, precision: str) -> list[Plan]:
+def candidate_plans(graph: Graph, request: PlanRequest, precision: str) -> list[ExecutionPlan]:
     """The plans that are built in turn: fp32 alone, or fp32 and then fp16.
 
     For 'fp16' the first only gives the outputs to compare with, so it gets no more memory than the second needs.
@@ -47,7 +47,7 @@ def candidate_plans(graph: Graph, request: Request, precision: str) -> list[Plan
     return [full, half]
 
 
-def try_out(program: Program, feeds: Mapping[str, Array], *, timed: bool) -> Trial:
+def run_trial(program: Program, feeds: Mapping[str, Array], *, timed: bool) -> Trial:
     """The best time of a few runs, with a sample of each output."""
     times: list[float] = []
     while not times or (timed and len(times) < _TIMED_RUNS and sum(times[1:]) < _TIMING_SECONDS):
@@ -79,7 +79,7 @@ def prefers_half(full: Trial, half: Trial, tolerance: float) -> bool:
     return relative_error(full, half) <= tolerance and half.seconds < _CLEARLY_FASTER * full.seconds
 
 
-def made_up(tensor: Tensor) -> Array:
+def synthetic_input(tensor: Tensor) -> Array:
     """Seeded values from 0 to 1, or ones for integers. It takes almost no memory, since its axes overlap."""
     if tensor.dtype.kind != "f":
         return np.broadcast_to(np.array("a" if tensor.dtype.kind == "O" else 1, tensor.dtype), tensor.shape)

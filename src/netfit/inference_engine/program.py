@@ -14,15 +14,15 @@ from netfit.inference_engine.graph.tensors import FLOAT, Tensor
 from netfit.inference_engine.kernels import moves, rows
 from netfit.inference_engine.kernels.arrays import NumpyArrays, Values
 from netfit.inference_engine.kernels.compiled import Loops, load_loops
-from netfit.inference_engine.kernels.context import Context, Exchange, Kernel, Operands, Task, finish_vectors
+from netfit.inference_engine.kernels.context import CallerArrays, Context, Kernel, Operands, Task, epilogue_vectors
 from netfit.inference_engine.kernels.convolution import Convolver
-from netfit.inference_engine.kernels.foreign import ForeignSessions
-from netfit.inference_engine.kernels.team import ONE_BLAS_THREAD, Team
+from netfit.inference_engine.kernels.ort_fallback import OrtSessions
 from netfit.inference_engine.kernels.views import View
+from netfit.inference_engine.kernels.workers import ONE_BLAS_THREAD, WorkerPool
 from netfit.inference_engine.loading import load
-from netfit.inference_engine.planning.holdings import Holding
-from netfit.inference_engine.planning.plan import Plan, Slot, Stage
-from netfit.inference_engine.planning.request import Kernels, Request
+from netfit.inference_engine.planning.plan import ExecutionPlan, Stage, StreamSlot
+from netfit.inference_engine.planning.request import Kernels, PlanRequest
+from netfit.inference_engine.planning.weight_layouts import WeightLayout
 
 Progress: TypeAlias = Callable[[float], None]
 """Told the share of a run that is done."""
@@ -45,32 +45,32 @@ _KERNELS: dict[type, Callable[[Any, Operands], Kernel]] = {
 }
 
 
-def _contents(plan: Plan) -> list[object]:
+def _contents(plan: ExecutionPlan) -> list[object]:
     """The same for plans of any input size that keep the same weights in the same forms."""
-    return [(holding.tensor.name, *holding[1:]) for holding in plan.resident]
+    return [(layout.tensor.name, *layout[1:]) for layout in plan.resident]
 
 
 class Resources:
     """What outlives a plan: the threads, the arena, and the resident weights."""
 
-    def __init__(self, arrays: NumpyArrays, request: Request) -> None:
-        self.arrays, self.team, self.foreign = arrays, Team(request.lanes), ForeignSessions()
+    def __init__(self, arrays: NumpyArrays, request: PlanRequest) -> None:
+        self.arrays, self.pool, self.in_ort = arrays, WorkerPool(request.workers), OrtSessions()
         self.arena: Values = ()
         """With the workspace at its end."""
         self.weights: Values = ()
         self.loaded: list[object] | None = None
         """What `weights` holds."""
 
-    def prepare(self, plan: Plan) -> bool:
+    def prepare(self, plan: ExecutionPlan) -> bool:
         """Make room for a plan, freeing before allocating. True if its resident weights are already there."""
-        needed = plan.packing.size + plan.request.lanes * plan.lane_bytes
+        needed = plan.packing.size + plan.request.workers * plan.worker_bytes
         spare = float("inf") if plan.request.budget is None else plan.request.budget - plan.peak_bytes
-        weight_bytes = max(sum(holding.size for holding in plan.resident), 1)
+        weight_bytes = max(sum(layout.size for layout in plan.resident), 1)
         keep_arena, keep_weights = needed <= len(self.arena) <= needed + spare, len(self.weights) == weight_bytes
         loaded = _contents(plan) == self.loaded
         self.arena, self.weights = self.arena if keep_arena else (), self.weights if keep_weights else ()
-        self.loaded, self.team.lanes = None, plan.request.lanes
-        self.foreign.keep_only([op for op in plan.graph.operators if isinstance(op, ops.Foreign)])
+        self.loaded, self.pool.workers = None, plan.request.workers
+        self.in_ort.keep_only([op for op in plan.graph.operators if isinstance(op, ops.OrtFallback)])
         self.arrays.give_back()
         if not keep_arena:
             self.arena = self.arrays.allocate(needed)
@@ -84,22 +84,24 @@ class Resources:
 
 
 class Program:
-    def __init__(self, plan: Plan, resources: Resources) -> None:
+    def __init__(self, plan: ExecutionPlan, resources: Resources) -> None:
         """Loads the resident weights, in the order in which they are used."""
         self.plan, self._resources, self._arrays = plan, resources, resources.arrays
         self._loaded = set(plan.resident) if resources.prepare(plan) else set()
-        self._offsets = dict(zip(plan.blocks, plan.packing.offsets, strict=True))
-        sizes = accumulate((holding.size for holding in plan.resident), initial=0)
+        self._offsets = dict(zip(plan.buffers, plan.packing.offsets, strict=True))
+        sizes = accumulate((layout.size for layout in plan.resident), initial=0)
         self._weight_offsets = dict(zip(plan.resident, sizes, strict=False))
-        lanes = self._arrays.view(resources.arena, plan.packing.size, (plan.request.lanes, plan.lane_bytes // 4), FLOAT)
-        self._context = Context(plan.request, self._arrays, resources.team, list(lanes), Exchange())
+        workers = self._arrays.view(
+            resources.arena, plan.packing.size, (plan.request.workers, plan.worker_bytes // 4), FLOAT
+        )
+        self._context = Context(plan.request, self._arrays, resources.pool, list(workers), CallerArrays())
         library = load_loops() if plan.request.kernels is Kernels.COMPILED else None
         self._loops = library and Loops(library, self._context)
-        self._streams: dict[int, list[tuple[Holding, Values]]] = {}
+        self._streams: dict[int, list[tuple[WeightLayout, Values]]] = {}
         with ONE_BLAS_THREAD:
             self._kernels = [self._kernel(op, self._operands(at)) for at, op in enumerate(plan.graph.operators)]
         resources.loaded = _contents(plan)
-        self._heights = [op.subject.extent.height for op in plan.graph.operators]
+        self._heights = [op.primary.extent.height for op in plan.graph.operators]
         self._work = [(op.flops or 0) + 1 for op in plan.graph.operators]
 
     def _view(self, tensor: Tensor) -> View:
@@ -108,29 +110,29 @@ class Program:
         whole = self._arrays.view(self._resources.arena, self._offsets[storage], shape, tensor.dtype)
         return View(tensor, whole[..., storage.channels[tensor] :][..., : tensor.extent.channels])
 
-    def _constant(self, slot: Slot) -> View:
-        holding = self.plan.holdings[slot.position][slot.place]
+    def _constant(self, slot: StreamSlot) -> View:
+        layout = self.plan.weight_layouts[slot.position][slot.place]
         if slot in self._offsets:
-            array = self._arrays.view(self._resources.arena, self._offsets[slot], holding.shape, holding.dtype)
-            self._streams.setdefault(slot.position, []).append((holding, array))
-            return View(holding.tensor, array)
-        if holding.small:
-            array = self._arrays.from_host(np.empty(holding.shape, holding.dtype))
+            array = self._arrays.view(self._resources.arena, self._offsets[slot], layout.shape, layout.dtype)
+            self._streams.setdefault(slot.position, []).append((layout, array))
+            return View(layout.tensor, array)
+        if layout.small:
+            array = self._arrays.from_host(np.empty(layout.shape, layout.dtype))
         else:
-            offset = self._weight_offsets[holding]
-            array = self._arrays.view(self._resources.weights, offset, holding.shape, holding.dtype)
-        if holding.small or holding not in self._loaded:
-            load(holding, array, self._context)
-            self._loaded.add(holding)
-        return View(holding.tensor, array)
+            offset = self._weight_offsets[layout]
+            array = self._arrays.view(self._resources.weights, offset, layout.shape, layout.dtype)
+        if layout.small or layout not in self._loaded:
+            load(layout, array, self._context)
+            self._loaded.add(layout)
+        return View(layout.tensor, array)
 
     def _operands(self, position: int) -> Operands:
         op = self.plan.graph.operators[position]
         inputs = [
-            self._constant(Slot(position, place)) if tensor.source else self._view(tensor)
+            self._constant(StreamSlot(position, place)) if tensor.source else self._view(tensor)
             for place, tensor in enumerate(op.inputs)
         ]
-        scale, bias = (None if vector is None else self._arrays.from_host(vector) for vector in finish_vectors(op))
+        scale, bias = (None if vector is None else self._arrays.from_host(vector) for vector in epilogue_vectors(op))
         outputs = [self._view(tensor) for tensor in op.outputs]
         return Operands(self._context, inputs, outputs, self.plan.methods.get(position), scale, bias)
 
@@ -139,17 +141,17 @@ class Program:
             return self._loops.kernel(op, operands)
         if isinstance(op, ops.Convolution) and operands.method:
             return Convolver(op, operands, operands.method)
-        if isinstance(op, ops.Foreign):
-            return self._resources.foreign.kernel(op, operands)
+        if isinstance(op, ops.OrtFallback):
+            return self._resources.in_ort.kernel(op, operands)
         if isinstance(op, ops.Concat):
             return moves.concat(op, operands, self.plan.storages.in_place(op))
         return _KERNELS[type(op)](op, operands)
 
     def run(self, feeds: Mapping[str, Array], progress: Progress | None = None) -> dict[str, Any]:
         """Not for two threads at once. The last slice overlaps the one before if the batch does not divide."""
-        plan, exchange = self.plan, self._context.exchange
+        plan, caller = self.plan, self._context.caller
         results = {
-            op.name: np.empty(self._unsliced(op.subject), op.subject.dtype)
+            op.name: np.empty(self._unsliced(op.primary), op.primary.dtype)
             for op in plan.graph.operators
             if isinstance(op, ops.Fetch)
         }
@@ -158,16 +160,16 @@ class Program:
         try:
             with ONE_BLAS_THREAD, np.errstate(all="ignore"), self._arrays.running(plan.request.threads):
                 for start in starts:
-                    exchange.feeds, exchange.results = self._slice(feeds, start), self._slice(results, start)
+                    caller.feeds, caller.results = self._slice(feeds, start), self._slice(results, start)
                     for stage in plan.stages:
-                        for work in self._chain(stage) if stage.paces else self._alone(stage.positions[0]):
+                        for work in self._chain(stage) if stage.schedules else self._alone(stage.positions[0]):
                             done += work
                             if progress:
                                 progress(min(done / total, 1))
-            return {name: (exchange.results | results)[name] for name in plan.graph.output_names}
+            return {name: (caller.results | results)[name] for name in plan.graph.output_names}
         finally:
-            self._context.team.release()
-            exchange.feeds, exchange.results = {}, {}
+            self._context.pool.release()
+            caller.feeds, caller.results = {}, {}
 
     def _unsliced(self, tensor: Tensor) -> tuple[int, ...]:
         return tensor.shape if self.plan.samples == self.plan.batch else (self.plan.batch, *tensor.shape[1:])
@@ -180,11 +182,11 @@ class Program:
     def _alone(self, position: int) -> Iterator[float]:
         """Run one operator, yielding the work done."""
         kernel, height, split = self._kernels[position], self._heights[position], None
-        for holding, array in self._streams.get(position, ()):
-            if holding.is_part:
-                split = holding, array
+        for layout, array in self._streams.get(position, ()):
+            if layout.is_part:
+                split = layout, array
             else:
-                load(holding, array, self._context)
+                load(layout, array, self._context)
         if split:
             filters, step = range(split[0].tensor.shape[0]), len(split[1])
             for part in (filters[first : first + step] for first in filters[::step]):
@@ -196,11 +198,11 @@ class Program:
 
     def _chain(self, stage: Stage) -> Iterator[float]:
         for position in stage.positions:
-            for holding, array in self._streams.get(position, ()):
-                load(holding, array, self._context)
+            for layout, array in self._streams.get(position, ()):
+                load(layout, array, self._context)
         for step in stage.steps(self.plan.graph):
-            for position, pace in zip(stage.positions, stage.paces, strict=True):
-                top, bottom = pace.rows(step, self._heights[position])
+            for position, schedule in zip(stage.positions, stage.schedules, strict=True):
+                top, bottom = schedule.rows(step, self._heights[position])
                 if top < bottom:
                     self._kernels[position](Task(top, bottom))
                     yield self._work[position] * (bottom - top) / self._heights[position]

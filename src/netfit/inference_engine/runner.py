@@ -14,16 +14,16 @@ from netfit.formats.onnx.weights import Array
 from netfit.inference_engine.graph.importer import import_graph
 from netfit.inference_engine.kernels.arrays import NumpyArrays, TorchArrays
 from netfit.inference_engine.loading import HalfRangeError
-from netfit.inference_engine.planning.plan import Plan
+from netfit.inference_engine.planning.plan import ExecutionPlan
 from netfit.inference_engine.planning.planner import make_plan
-from netfit.inference_engine.planning.request import Kernels, Request
-from netfit.inference_engine.precision import candidate_plans, made_up, prefers_half, relative_error, try_out
+from netfit.inference_engine.planning.request import Kernels, PlanRequest
+from netfit.inference_engine.precision import candidate_plans, prefers_half, relative_error, run_trial, synthetic_input
 from netfit.inference_engine.program import Program, Resources
 from netfit.shapes import Shape
 from netfit.units import MIB, format_size
 
 
-def too_small(budget: int | None, least: int) -> BudgetError:
+def budget_error(budget: int | None, least: int) -> BudgetError:
     """None for no budget but the free memory. The message rounds up, so that its size does when typed back."""
     problem = "too little memory is free" if budget is None else f"budget: {format_size(budget)} is too little"
     return BudgetError(
@@ -34,7 +34,7 @@ def too_small(budget: int | None, least: int) -> BudgetError:
 class Runner:
     """Not for two threads at once."""
 
-    def __init__(self, request: Request, precision: str, tolerance: float) -> None:
+    def __init__(self, request: PlanRequest, precision: str, tolerance: float) -> None:
         """`tolerance` is the most error with which 'auto' may choose fp16."""
         self._request, self._precision, self._tolerance = request, precision, tolerance
         arrays = TorchArrays(request.device.kind) if request.kernels is Kernels.TORCH else NumpyArrays()
@@ -56,12 +56,14 @@ class Runner:
         plans = [make_plan(graph, self._request)] if settled else candidate_plans(graph, self._request, self._precision)
         least, budget = max(plan.peak_bytes for plan in plans), self._request.budget
         if budget is not None and least > budget:
-            raise too_small(budget, least)
+            raise budget_error(budget, least)
         self._program, self._shapes, self._sizes = None, shapes, dict(sizes)
         if not known:
             self._resources.loaded = None
         if len(plans) > 1:
-            program = self._compare(plans, feeds or {name: made_up(each) for name, each in graph.inputs.items()})
+            program = self._compare(
+                plans, feeds or {name: synthetic_input(each) for name, each in graph.inputs.items()}
+            )
         else:
             program = Program(plans[0], self._resources)
         program.plan = replace(program.plan, error=self._error)
@@ -70,11 +72,11 @@ class Runner:
         self._program, self._request = program, replace(self._request, threads=threads, may_shed_threads=False)
         return program
 
-    def _compare(self, plans: Sequence[Plan], feeds: Mapping[str, Array]) -> Program:
+    def _compare(self, plans: Sequence[ExecutionPlan], feeds: Mapping[str, Array]) -> Program:
         """Try fp32 and then fp16, freeing each before the next is built, and settle on one for good."""
         timed = self._precision == "auto"
         self._resources.free()
-        full = try_out(Program(plans[0], self._resources), feeds, timed=timed)
+        full = run_trial(Program(plans[0], self._resources), feeds, timed=timed)
         self._resources.free()
         try:
             program = Program(plans[1], self._resources)
@@ -83,7 +85,7 @@ class Runner:
                 raise
             self._error = 1.0
         else:
-            half = try_out(program, feeds, timed=timed)
+            half = run_trial(program, feeds, timed=timed)
             self._error = relative_error(full, half)
             if not timed or prefers_half(full, half, self._tolerance):
                 self._request = replace(self._request, half=True)

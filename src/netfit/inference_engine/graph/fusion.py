@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from netfit.inference_engine.graph.operators import Elementwise, Finish, Finishing, Operator, Pointwise
+from netfit.inference_engine.graph.operators import Elementwise, Epilogue, Operator, Pointwise, WithEpilogue
 from netfit.inference_engine.graph.tensors import Tensor
 
 # x * f(x) as one function, by f's functions from the last to the first.
@@ -21,7 +21,7 @@ def fuse(operators: Sequence[Operator]) -> list[Operator]:
     private: dict[Tensor, Operator] = {}
     """The maker of each tensor that has one reader."""
     for position, op in enumerate(operators):
-        joined, parts = _as_finish(op, private, kept) or _as_gate(op, private) or (op, [])
+        joined, parts = _as_epilogue(op, private, kept) or _as_gate(op, private) or (op, [])
         for part in parts:
             del kept[part]
         kept[joined] = position
@@ -29,7 +29,7 @@ def fuse(operators: Sequence[Operator]) -> list[Operator]:
     return list(kept)
 
 
-def _as_finish(
+def _as_epilogue(
     op: Operator, private: dict[Tensor, Operator], positions: dict[Operator, int]
 ) -> tuple[Operator, list[Operator]] | None:
     """A sum joins the later of its two makers, so that the earlier need not wait for it."""
@@ -37,23 +37,23 @@ def _as_finish(
         return None
     for tensor in sorted(private.keys() & op.inputs, key=lambda each: -positions.get(private[each], 0)):
         maker = private[tensor]
-        if isinstance(maker, Finishing) and (finish := _extended(maker.finish, op.finish)):
+        if isinstance(maker, WithEpilogue) and (epilogue := _extended(maker.epilogue, op.epilogue)):
             inputs = (*maker.inputs, *(each for each in op.inputs if each is not tensor))
             kind = f"{maker.kind}+{op.kind}"
-            return replace(maker, kind=kind, inputs=inputs, outputs=op.outputs, finish=finish), [maker]
+            return replace(maker, kind=kind, inputs=inputs, outputs=op.outputs, epilogue=epilogue), [maker]
     return None
 
 
-def _extended(finish: Finish, step: Finish) -> Finish | None:
-    """`finish` and then `step`, which does one thing; None if a finish has no room for that."""
+def _extended(epilogue: Epilogue, step: Epilogue) -> Epilogue | None:
+    """`epilogue` and then `step`, which does one thing; None if an epilogue has no room for that."""
     if step.affines:
-        full = finish.first or finish.residual or len(finish.affines) >= _MOST_AFFINES
-        return None if full else finish._replace(affines=finish.affines + step.affines)
+        full = epilogue.first or epilogue.residual or len(epilogue.affines) >= _MOST_AFFINES
+        return None if full else epilogue._replace(affines=epilogue.affines + step.affines)
     if step.residual:
-        return None if finish.residual else finish._replace(residual=True)
-    if finish.residual:
-        return None if finish.last else finish._replace(last=step.first)
-    return None if finish.first else finish._replace(first=step.first)
+        return None if epilogue.residual else epilogue._replace(residual=True)
+    if epilogue.residual:
+        return None if epilogue.last else epilogue._replace(last=step.first)
+    return None if epilogue.first else epilogue._replace(first=step.first)
 
 
 def _as_gate(op: Operator, private: dict[Tensor, Operator]) -> tuple[Operator, list[Operator]] | None:

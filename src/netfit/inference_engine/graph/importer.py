@@ -16,8 +16,8 @@ from netfit.formats.onnx.shapes import Shapes
 from netfit.formats.onnx.weights import Weight
 from netfit.inference_engine.graph.fusion import fuse
 from netfit.inference_engine.graph.node import Node, UnsupportedError
-from netfit.inference_engine.graph.operators import EMBEDDED_BYTES, Feed, Fetch, Foreign, Graph, Operator, Reshape
-from netfit.inference_engine.graph.order import leanest_order
+from netfit.inference_engine.graph.operators import EMBEDDED_BYTES, Feed, Fetch, Graph, Operator, OrtFallback, Reshape
+from netfit.inference_engine.graph.order import min_peak_order
 from netfit.inference_engine.graph.rules import RESHAPES, RULES
 from netfit.inference_engine.graph.tensors import FLOAT, Tensor
 from netfit.shapes import Shape
@@ -35,11 +35,11 @@ class _Importer:
         self.model, self.resolved = model, shapes.resolve(sizes)
         self.fed = [value for value in model.graph.inputs if value.name in sizes]
         self.tensors: dict[ir.Value, Tensor] = {}
-        self.plain_twins: dict[Tensor, Tensor] = {}
+        self.plain_copies: dict[Tensor, Tensor] = {}
         self.operators: list[Operator] = []
-        self.late: list[ir.Node] = []
+        self.deferred: list[ir.Node] = []
         """Nodes that make or follow from what no arena can hold. ONNX Runtime runs them together, last."""
-        self.late_values = {value for value in self.fed if not self._holdable(value)}
+        self.deferred_values = {value for value in self.fed if not self._fits_arena(value)}
 
     def graph(self) -> Graph:
         inputs = {str(value.name): self._tensor(value) for value in self.fed}
@@ -49,21 +49,21 @@ class _Importer:
         self.operators += [
             Fetch(str(value.name), "Output", (self._tensor(value),), ())
             for value in outputs
-            if value not in self.late_values
+            if value not in self.deferred_values
         ]
-        if fetched := [value for value in outputs if value in self.late_values]:
-            fed = [value for value in self.fed if value in self.late_values]
-            self.operators.append(replace(self._foreign(self.late, ()), fed=fed, fetched=fetched))
+        if fetched := [value for value in outputs if value in self.deferred_values]:
+            fed = [value for value in self.fed if value in self.deferred_values]
+            self.operators.append(replace(self._ort_fallback(self.deferred, ()), fed=fed, fetched=fetched))
         feeds = [Feed(name, "Input", (), (tensor,)) for name, tensor in inputs.items()]
         return Graph(
-            leanest_order(fuse(_needed([*feeds, *self.operators]))),
+            min_peak_order(fuse(_needed([*feeds, *self.operators]))),
             inputs,
             tuple(str(value.name) for value in outputs),
             sum(len(graph) + len(graph.initializers) for graph in self.model.graphs()),
             tuple(map(str, self.resolved.unknown)),
         )
 
-    def _holdable(self, value: ir.Value) -> bool:
+    def _fits_arena(self, value: ir.Value) -> bool:
         """Whether it is a tensor of a known size, and of a type that NumPy has by itself."""
         info, open_sets = self.resolved.info.get(value), (self.resolved.unsure, self.resolved.bounded)
         if info is None or info.dtype is None or info.items is not None or not info.complete:
@@ -88,17 +88,17 @@ class _Importer:
 
     def _add(self, node: ir.Node) -> None:
         results = [value for value in node.outputs if value.uses() or value.is_graph_output()]
-        if not self.late_values.isdisjoint(_reads([node])) or not all(map(self._holdable, results)):
-            self.late.append(node)
-            self.late_values.update(node.outputs)
+        if not self.deferred_values.isdisjoint(_reads([node])) or not all(map(self._fits_arena, results)):
+            self.deferred.append(node)
+            self.deferred_values.update(node.outputs)
         elif not all(self._tensor(value).source for value in results) and not self._pass_through(node, results):
             if own := self._convert(node):
                 self.operators += own
             else:
-                self._add_foreign(node, results)
+                self._add_ort_fallback(node, results)
 
-    def _add_foreign(self, node: ir.Node, results: Sequence[ir.Value]) -> None:
-        op = self._foreign([node], results)
+    def _add_ort_fallback(self, node: ir.Node, results: Sequence[ir.Value]) -> None:
+        op = self._ort_fallback([node], results)
         gap = node.op_type in _VARIADIC and None in node.inputs
         if gap or ("Conv" in node.op_type and not all(each.size for each in op.embedded.values())):
             raise SettingError(f"node {op.name} ({op.kind}) has a missing or empty input; export the model again")
@@ -106,16 +106,16 @@ class _Importer:
         self.operators.append(replace(op, outputs=outputs))
         for image, plain in zip(op.outputs, outputs, strict=True):
             if image.is_image:
-                self.plain_twins[image] = plain
+                self.plain_copies[image] = plain
                 self.operators.append(Reshape(image.name, "Layout", (plain,), (image,)))
 
     def _plain(self, tensor: Tensor) -> Tensor:
         """The tensor laid out as ONNX has it. A copy that turns out to be needless is dropped later."""
-        if tensor.is_image and tensor not in self.plain_twins:
-            self.plain_twins[tensor] = twin = replace(tensor, plain=True)
+        if tensor.is_image and tensor not in self.plain_copies:
+            self.plain_copies[tensor] = copy = replace(tensor, plain=True)
             if tensor.source is None:
-                self.operators.append(Reshape(tensor.name, "Layout", (tensor,), (twin,)))
-        return self.plain_twins.get(tensor, tensor)
+                self.operators.append(Reshape(tensor.name, "Layout", (tensor,), (copy,)))
+        return self.plain_copies.get(tensor, tensor)
 
     def _pass_through(self, node: ir.Node, results: Sequence[ir.Value]) -> bool:
         """Give the result its input's tensor, if the node only renames that or reshapes a constant."""
@@ -140,16 +140,16 @@ class _Importer:
                 return list(RULES[node.op_type](given)) if given.is_well_formed() else []
         return []
 
-    def _foreign(self, nodes: Sequence[ir.Node], results: Sequence[ir.Value]) -> Foreign:
-        read = {value: self._tensor(value) for value in _reads(nodes) if value not in self.late_values}
+    def _ort_fallback(self, nodes: Sequence[ir.Node], results: Sequence[ir.Value]) -> OrtFallback:
+        read = {value: self._tensor(value) for value in _reads(nodes) if value not in self.deferred_values}
         embedded = {
             value: tensor.source
             for value, tensor in read.items()
-            if tensor.source is not None and (tensor.size <= EMBEDDED_BYTES or not self._holdable(value))
+            if tensor.source is not None and (tensor.size <= EMBEDDED_BYTES or not self._fits_arena(value))
         }
         values = [value for value in read if value not in embedded]
         made = (self.resolved.info.get(value) for node in _with_subgraphs(nodes) for value in node.outputs)
-        return Foreign(
+        return OrtFallback(
             str(nodes[0].name or nodes[0].outputs[0].name) if nodes else "inputs",
             nodes[0].op_type if len(nodes) == 1 else f"{len(nodes)} nodes",
             tuple(self._plain(read[value]) for value in values),

@@ -25,7 +25,7 @@ def need(condition: object) -> None:
         raise UnsupportedError
 
 
-class Wiring(TypedDict):
+class OperatorFields(TypedDict):
     name: str
     kind: str
     inputs: tuple[Tensor, ...]
@@ -103,13 +103,13 @@ class Node:
         need(-rank <= axis < rank)
         return axis % rank
 
-    def wiring(self, *inputs: Tensor, output: Tensor | None = None) -> Wiring:
+    def fields(self, *inputs: Tensor, output: Tensor | None = None) -> OperatorFields:
         """The fields that every operator has. The inputs default to the node's first."""
         if output is None:
             need(not any(value.uses() or value.is_graph_output() for value in self.node.outputs[1:]))
         result = output or self.output()
         name = self.node.name or result.name
-        return Wiring(name=name, kind=self.node.op_type, inputs=inputs or (self.input(),), outputs=(result,))
+        return OperatorFields(name=name, kind=self.node.op_type, inputs=inputs or (self.input(),), outputs=(result,))
 
 
 def _computable(tensor: Tensor) -> Tensor:

@@ -17,12 +17,12 @@ from netfit.inference_engine.graph.tensors import Tensor
 Pair: TypeAlias = tuple[int, int]
 
 EMBEDDED_BYTES = 64
-"""A constant this small, such as an axis or a scale, goes into a foreign node's own model."""
+"""A constant this small, such as an axis or a scale, goes into the model that ONNX Runtime is given."""
 
 _PLAIN_ATTRIBUTES = {ir.AttributeType[kind + many] for kind in ("INT", "FLOAT", "STRING") for many in ("", "S")}
 
 
-class Reach(NamedTuple):
+class RowDependency(NamedTuple):
     """Row r of a result reads the source's rows from `(r * stride - before) // up` to `(r * stride + after) // up`."""
 
     stride: int = 1
@@ -39,7 +39,7 @@ class Reach(NamedTuple):
         return ((rows - 1) * self.stride + self.after) // self.up + 1
 
 
-SAME_ROW = Reach()
+SAME_ROW = RowDependency()
 
 
 class Window(NamedTuple):
@@ -60,11 +60,11 @@ class Window(NamedTuple):
         return (results - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
     @property
-    def reach(self) -> Reach:
-        return Reach(self.stride[0], 1, self.pad[0], self.span(0) - 1 - self.pad[0])
+    def dependency(self) -> RowDependency:
+        return RowDependency(self.stride[0], 1, self.pad[0], self.span(0) - 1 - self.pad[0])
 
 
-class Ramp(NamedTuple):
+class ClampedRelu(NamedTuple):
     """ReLU, leaky ReLU and clipping: negative values times `slope` (0 to 1), then held between `low` and `high`."""
 
     slope: float = 1.0
@@ -76,14 +76,14 @@ Affine: TypeAlias = Callable[[], tuple[Array | float, Array | float]]
 """Reads a scale and a bias, each one number or one for each channel."""
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
     """What is done to a result while it is in the cache: `last(first(affines(x)) + residual)`."""
 
     affines: tuple[Affine, ...] = ()
-    first: Ramp | None = None
+    first: ClampedRelu | None = None
     residual: bool = False
     """Whether the operator's last input is added."""
-    last: Ramp | None = None
+    last: ClampedRelu | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,11 +95,11 @@ class Operator:
     outputs: tuple[Tensor, ...]
 
     @property
-    def subject(self) -> Tensor:
+    def primary(self) -> Tensor:
         """The tensor whose rows measure its progress."""
         return (self.outputs or self.inputs)[0]
 
-    def reaches(self) -> Sequence[Reach | None] | None:
+    def row_dependencies(self) -> Sequence[RowDependency | None] | None:
         """For each input, the rows that a row of the result reads, or None for all. None if it cannot go by rows."""
         return None
 
@@ -120,7 +120,7 @@ class Operator:
 class Feed(Operator):
     """Copies the caller's array `name` in."""
 
-    def reaches(self) -> Sequence[Reach | None]:
+    def row_dependencies(self) -> Sequence[RowDependency | None]:
         return ()
 
 
@@ -128,24 +128,24 @@ class Feed(Operator):
 class Fetch(Operator):
     """Copies a tensor out, as the result `name`."""
 
-    def reaches(self) -> Sequence[Reach | None]:
+    def row_dependencies(self) -> Sequence[RowDependency | None]:
         return (SAME_ROW,)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Finishing(Operator):
-    finish: Finish = field(default_factory=Finish)
+class WithEpilogue(Operator):
+    epilogue: Epilogue = field(default_factory=Epilogue)
 
     @property
     def residuals(self) -> tuple[Tensor, ...]:
-        return self.inputs[-1:] if self.finish.residual else ()
+        return self.inputs[-1:] if self.epilogue.residual else ()
 
 
 @dataclass(frozen=True, eq=False)
-class Pointwise(Finishing):
-    """A finish with nothing before it."""
+class Pointwise(WithEpilogue):
+    """An epilogue with nothing before it."""
 
-    def reaches(self) -> Sequence[Reach | None]:
+    def row_dependencies(self) -> Sequence[RowDependency | None]:
         return [SAME_ROW] * len(self.inputs)
 
     def may_overwrite(self) -> Sequence[Tensor]:
@@ -153,7 +153,7 @@ class Pointwise(Finishing):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Convolution(Finishing):
+class Convolution(WithEpilogue):
     """The inputs are the source and the filters. A dense layer is a 1x1 convolution over one row of pixels."""
 
     window: Window = field(default_factory=Window)
@@ -164,21 +164,23 @@ class Convolution(Finishing):
 
     @property
     def depthwise(self) -> bool:
-        channels = self.inputs[0].extent.channels, self.subject.extent.channels
+        channels = self.inputs[0].extent.channels, self.primary.extent.channels
         return self.groups > 1 and channels == (self.groups, self.groups) and not self.transposed
 
-    def reaches(self) -> Sequence[Reach | None]:
-        reach, stride = self.window.reach, self.window.stride[0]
+    def row_dependencies(self) -> Sequence[RowDependency | None]:
+        dependency, stride = self.window.dependency, self.window.stride[0]
         if self.transposed:
-            reach = Reach(1, stride, max(reach.after - stride + 1, -reach.before), reach.before)
-        return (reach, None, SAME_ROW)[: len(self.inputs)]
+            dependency = RowDependency(
+                1, stride, max(dependency.after - stride + 1, -dependency.before), dependency.before
+            )
+        return (dependency, None, SAME_ROW)[: len(self.inputs)]
 
     def may_overwrite(self) -> Sequence[Tensor]:
         return self.residuals
 
     @property
     def flops(self) -> int:
-        places = self.inputs[0] if self.transposed else self.subject
+        places = self.inputs[0] if self.transposed else self.primary
         return 2 * self.inputs[1].elements * math.prod(places.extent[:3])
 
 
@@ -188,8 +190,8 @@ class Pool(Operator):
     mode: Literal["max", "average"]
     count_padding: bool = False
 
-    def reaches(self) -> Sequence[Reach | None]:
-        return (self.window.reach,)
+    def row_dependencies(self) -> Sequence[RowDependency | None]:
+        return (self.window.dependency,)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -199,15 +201,15 @@ class Elementwise(Operator):
     function: str
     parameters: tuple[float, ...] = ()
 
-    def reaches(self) -> Sequence[Reach | None]:
-        height = self.subject.extent.height
+    def row_dependencies(self) -> Sequence[RowDependency | None]:
+        height = self.primary.extent.height
         return [SAME_ROW if each.is_image and each.extent.height == height else None for each in self.inputs]
 
     def may_overwrite(self) -> Sequence[Tensor]:
         return self.inputs
 
     def keeps_samples_apart(self) -> bool:
-        rank = len(self.subject.shape)
+        rank = len(self.primary.shape)
         return all(
             len(each.shape) == rank if each.source is None else len(each.shape) < rank or each.shape[0] == 1
             for each in self.inputs
@@ -222,10 +224,10 @@ class Resize(Operator):
     rounding: str | None
     """ONNX's nearest_mode; None to interpolate."""
 
-    def reaches(self) -> Sequence[Reach | None] | None:
+    def row_dependencies(self) -> Sequence[RowDependency | None] | None:
         up = round(self.scales[0])
-        exact = up == self.scales[0] and self.subject.extent.height == up * self.inputs[0].extent.height
-        return (Reach(1, up, up, up),) if exact else None
+        exact = up == self.scales[0] and self.primary.extent.height == up * self.inputs[0].extent.height
+        return (RowDependency(1, up, up, up),) if exact else None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -235,7 +237,7 @@ class ResponseNorm(Operator):
     beta: float
     bias: float
 
-    def reaches(self) -> Sequence[Reach | None]:
+    def row_dependencies(self) -> Sequence[RowDependency | None]:
         return (SAME_ROW,)
 
     def may_overwrite(self) -> Sequence[Tensor]:
@@ -251,9 +253,9 @@ class AlongAxes(Operator):
 
     @property
     def across_channels(self) -> bool:
-        return self.subject.is_image and self.axes == (1,)
+        return self.primary.is_image and self.axes == (1,)
 
-    def reaches(self) -> Sequence[Reach | None] | None:
+    def row_dependencies(self) -> Sequence[RowDependency | None] | None:
         return [SAME_ROW] * len(self.inputs) if self.across_channels else None
 
 
@@ -281,8 +283,8 @@ class Slice(Operator):
     starts: tuple[int, ...]
     steps: tuple[int, ...]
 
-    def reaches(self) -> Sequence[Reach | None] | None:
-        return (Reach(self.steps[2], 1, -self.starts[2], self.starts[2]),) if self.subject.is_image else None
+    def row_dependencies(self) -> Sequence[RowDependency | None] | None:
+        return (RowDependency(self.steps[2], 1, -self.starts[2], self.starts[2]),) if self.primary.is_image else None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -305,7 +307,7 @@ class Reshape(Operator):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Foreign(Operator):
+class OrtFallback(Operator):
     """Nodes that ONNX Runtime runs."""
 
     nodes: Sequence[ir.Node]
@@ -324,7 +326,7 @@ class Foreign(Operator):
     """Of the tensors that its nodes make, as far as their sizes are known."""
 
     @property
-    def subject(self) -> Tensor:
+    def primary(self) -> Tensor:
         return self.outputs[0] if self.outputs else Tensor(self.name, ())
 
     def keeps_samples_apart(self) -> bool:
@@ -363,7 +365,7 @@ class Graph:
         """The batch, if its samples can be run apart; otherwise 1."""
         variables = [each for op in self.operators for each in (*op.inputs[:1], *op.outputs)]
         batches = {each.shape[0] if len(each.shape) > 1 and each.source is None else 0 for each in variables}
-        residuals = [each for op in self.operators if isinstance(op, Finishing) for each in op.residuals]
+        residuals = [each for op in self.operators if isinstance(op, WithEpilogue) for each in op.residuals]
         apart = all(op.keeps_samples_apart() for op in self.operators) and not any(each.source for each in residuals)
         return max(batches.pop(), 1) if apart and len(batches) == 1 else 1
 

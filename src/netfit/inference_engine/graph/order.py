@@ -10,24 +10,24 @@ from netfit.inference_engine.graph.operators import Feed, Fetch, Operator
 from netfit.inference_engine.graph.tensors import Tensor
 
 
-def leanest_order(operators: Sequence[Operator]) -> tuple[Operator, ...]:
+def min_peak_order(operators: Sequence[Operator]) -> tuple[Operator, ...]:
     """The file's order, or a greedy one if that holds less at its peak."""
-    return tuple(min(_ports_inside(operators), _ports_inside(_greedy(operators)), key=_peak))
+    return tuple(min(_place_copies(operators), _place_copies(_greedy(operators)), key=_peak))
 
 
 def _variables(op: Operator) -> set[Tensor]:
     return {tensor for tensor in op.inputs if tensor.source is None}
 
 
-def _ports_inside(operators: Sequence[Operator]) -> list[Operator]:
+def _place_copies(operators: Sequence[Operator]) -> list[Operator]:
     """Inputs are copied in just before their first use, and outputs copied out as soon as they are made."""
-    feeds = {op.subject: op for op in operators if isinstance(op, Feed)}
+    feeds = {op.primary: op for op in operators if isinstance(op, Feed)}
     made = {tensor for op in operators if not isinstance(op, Feed) for tensor in op.outputs}
     fetches = defaultdict(list)
     inner = []
     for op in operators:
-        if isinstance(op, Fetch) and op.subject in made:
-            fetches[op.subject].append(op)
+        if isinstance(op, Fetch) and op.primary in made:
+            fetches[op.primary].append(op)
         elif not isinstance(op, Feed):
             inner.append(op)
     ordered: list[Operator] = []

@@ -12,7 +12,7 @@ import numpy as np
 from netfit.formats.onnx.weights import Array
 from netfit.inference_engine.graph import operators as ops
 from netfit.inference_engine.graph.node import Node, need
-from netfit.inference_engine.graph.operators import Affine, Finish, Operator, Ramp, Window
+from netfit.inference_engine.graph.operators import Affine, ClampedRelu, Epilogue, Operator, Window
 from netfit.inference_engine.graph.tensors import Tensor
 from netfit.shapes import Shape
 
@@ -59,11 +59,11 @@ def _per_channel(constant: Tensor, result: Tensor) -> bool:
     return constant.source is not None and constant.elements == channels and channels in (1, result.extent.channels)
 
 
-def _bias(node: Node, scale: float = 1.0, bias_scale: float = 1.0) -> Finish:
+def _bias(node: Node, scale: float = 1.0, bias_scale: float = 1.0) -> Epilogue:
     if not node.has(2):
-        return Finish((lambda: (scale, 0.0),) if scale != 1 else ())
+        return Epilogue((lambda: (scale, 0.0),) if scale != 1 else ())
     bias = node.constant(2)
-    return Finish((lambda: (scale, bias_scale * bias.numpy().ravel()),))
+    return Epilogue((lambda: (scale, bias_scale * bias.numpy().ravel()),))
 
 
 def _convolution(node: Node) -> Iterator[Operator]:
@@ -75,12 +75,12 @@ def _convolution(node: Node) -> Iterator[Operator]:
     need(tuple(node.get("kernel_shape", filters.shape[2:])) == filters.shape[2:])
     need(not node.has(2) or node.input(2).shape == node.output().shape[1:2])
     yield ops.Convolution(
-        **node.wiring(source, filters),
+        **node.fields(source, filters),
         window=_window(node, filters.shape[2:], transposed=transposed),
         groups=groups,
         transposed=transposed,
         filters_first=not transposed,
-        finish=_bias(node),
+        epilogue=_bias(node),
     )
 
 
@@ -89,17 +89,17 @@ def _dense(node: Node) -> Iterator[Operator]:
     need(matrix.source is not None and len(matrix.shape) == 2 and source.shape and not node.get("transA"))
     need(source.shape[-1] == matrix.shape[filters_first] and not source.is_image)
     need(not node.has(2) or _per_channel(node.input(2), node.output()))
-    finish = _bias(node, node.get("alpha", 1.0), node.get("beta", 1.0))
-    yield ops.Convolution(**node.wiring(source, matrix), filters_first=filters_first, finish=finish)
+    epilogue = _bias(node, node.get("alpha", 1.0), node.get("beta", 1.0))
+    yield ops.Convolution(**node.fields(source, matrix), filters_first=filters_first, epilogue=epilogue)
 
 
 def _pool(node: Node) -> Iterator[Operator]:
-    wiring, window = node.wiring(node.image()), _window(node, node.get("kernel_shape", ()))
+    fields, window = node.fields(node.image()), _window(node, node.get("kernel_shape", ()))
     need(node.get("ceil_mode", 0) in (0, 1))
     need(window.dilation == (1, 1) or node.get("auto_pad", "NOTSET") == "NOTSET")
     need(all(max(window.pad[axis], window.pad_end[axis]) < window.kernel[axis] for axis in (0, 1)))
     mode: Literal["max", "average"] = "max" if node.node.op_type == "MaxPool" else "average"
-    yield ops.Pool(**wiring, window=window, mode=mode, count_padding=bool(node.get("count_include_pad")))
+    yield ops.Pool(**fields, window=window, mode=mode, count_padding=bool(node.get("count_include_pad")))
 
 
 def _reduce(mode: Literal["mean", "sum", "max"]) -> Rule:
@@ -110,9 +110,9 @@ def _reduce(mode: Literal["mean", "sum", "max"]) -> Rule:
         axes = tuple(sorted({node.axis(axis) for axis in given}))
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
         kept = node.output() if shape == node.output().shape else Tensor(f"{node.output().name}/kept", shape)
-        yield ops.Reduce(**node.wiring(output=kept), axes=axes, mode=mode)
+        yield ops.Reduce(**node.fields(output=kept), axes=axes, mode=mode)
         if kept is not node.output():
-            yield ops.Reshape(**node.wiring(kept))
+            yield ops.Reshape(**node.fields(kept))
 
     return rule
 
@@ -128,27 +128,31 @@ def _batch_norm(node: Node) -> Iterator[Operator]:
         scale /= np.sqrt(variance + epsilon)
         return scale, bias - mean * scale
 
-    yield ops.Pointwise(**node.wiring(), finish=Finish((affine,)))
+    yield ops.Pointwise(**node.fields(), epilogue=Epilogue((affine,)))
 
 
 def _relu(node: Node) -> Iterator[Operator]:
     slope = node.get("alpha", 0.01) if node.node.op_type == "LeakyRelu" else 0
     if 0 <= slope <= 1:
-        yield ops.Pointwise(**node.wiring(), finish=Finish(first=Ramp(slope) if slope else Ramp(low=0)))
+        yield ops.Pointwise(
+            **node.fields(), epilogue=Epilogue(first=ClampedRelu(slope) if slope else ClampedRelu(low=0))
+        )
     else:
-        yield ops.Elementwise(**node.wiring(), function="PRelu", parameters=(slope,))
+        yield ops.Elementwise(**node.fields(), function="PRelu", parameters=(slope,))
 
 
 def _clip(node: Node) -> Iterator[Operator]:
     low, high = node.setting(1, "min"), node.setting(2, "max")
-    ramp = Ramp(1, -math.inf if low is None else np.ravel(low)[0], math.inf if high is None else np.ravel(high)[0])
-    yield ops.Pointwise(**node.wiring(), finish=Finish(first=ramp))
+    relu = ClampedRelu(
+        1, -math.inf if low is None else np.ravel(low)[0], math.inf if high is None else np.ravel(high)[0]
+    )
+    yield ops.Pointwise(**node.fields(), epilogue=Epilogue(first=relu))
 
 
 def _unary(node: Node) -> Iterator[Operator]:
     kind = node.node.op_type
     parameters = tuple(node.get(name, default) for name, default in _UNARY[kind].items())
-    yield ops.Elementwise(**node.wiring(), function=kind, parameters=parameters)
+    yield ops.Elementwise(**node.fields(), function=kind, parameters=parameters)
 
 
 def _affine(function: str, constant: Tensor) -> Affine:
@@ -163,10 +167,10 @@ def _binary(node: Node, function: str, left: Tensor, right: Tensor, result: Tens
     if function in ("Add", "Mul") and left.source is not None:
         left, right = right, left
     if function in ("Add", "Sub", "Mul") and left.shape == result.shape and _per_channel(right, result):
-        return ops.Pointwise(**node.wiring(left, output=result), finish=Finish((_affine(function, right),)))
+        return ops.Pointwise(**node.fields(left, output=result), epilogue=Epilogue((_affine(function, right),)))
     if function == "Add" and left.shape == right.shape:
-        return ops.Pointwise(**node.wiring(left, right, output=result), finish=Finish(residual=True))
-    return ops.Elementwise(**node.wiring(left, right, output=result), function=function)
+        return ops.Pointwise(**node.fields(left, right, output=result), epilogue=Epilogue(residual=True))
+    return ops.Elementwise(**node.fields(left, right, output=result), function=function)
 
 
 def _arithmetic(node: Node) -> Iterator[Operator]:
@@ -174,7 +178,7 @@ def _arithmetic(node: Node) -> Iterator[Operator]:
     total, *rest = node.inputs()
     function = "Add" if node.node.op_type == "Sum" else node.node.op_type
     if not rest:
-        yield ops.Pointwise(**node.wiring())
+        yield ops.Pointwise(**node.fields())
     for count, other in enumerate(rest, 1):
         partial = Tensor(f"{node.output().name}/{count}", np.broadcast_shapes(total.shape, other.shape))
         result = node.output() if count == len(rest) else partial
@@ -193,7 +197,7 @@ def _resize(node: Node) -> Iterator[Operator]:
     need(len(scales) == 4 and list(scales[:2]) == [1, 1] and not (old and min(scales) < 1) and not node.get("axes"))
     need(not node.get("antialias") and node.get("keep_aspect_ratio_policy", "stretch") == "stretch")
     yield ops.Resize(
-        **node.wiring(),
+        **node.fields(),
         scales=(scales[2], scales[3]),
         coordinates=coordinates,
         rounding=rounding if mode == "nearest" else None,
@@ -203,18 +207,18 @@ def _resize(node: Node) -> Iterator[Operator]:
 def _response_norm(node: Node) -> Iterator[Operator]:
     need(node.get("size", 0) > 0)
     given = {name: node.get(name, default) for name, default in (("alpha", 1e-4), ("beta", 0.75), ("bias", 1.0))}
-    yield ops.ResponseNorm(**node.wiring(node.image()), size=node.get("size"), **given)
+    yield ops.ResponseNorm(**node.fields(node.image()), size=node.get("size"), **given)
 
 
 def _softmax(node: Node) -> Iterator[Operator]:
     """Before opset 13 it covers every axis from the one named."""
     first = node.axis(node.get("axis", 1 if node.opset < 13 else -1))
     axes = range(first, len(node.input().shape) if node.opset < 13 else first + 1)
-    yield ops.Softmax(**node.wiring(), axes=tuple(axes))
+    yield ops.Softmax(**node.fields(), axes=tuple(axes))
 
 
 def _concat(node: Node) -> Iterator[Operator]:
-    yield ops.Concat(**node.wiring(*node.inputs()), axes=(node.axis(node.get("axis", 1)),))
+    yield ops.Concat(**node.fields(*node.inputs()), axes=(node.axis(node.get("axis", 1)),))
 
 
 def _slice(node: Node) -> Iterator[Operator]:
@@ -231,7 +235,7 @@ def _cut(node: Node, part: Tensor, starts: Sequence[int], steps: Sequence[int]) 
     need(len(part.shape) == len(starts))
     axes = zip(starts, steps, part.shape, node.input().shape, strict=True)
     need(all(start + step * (size - 1) < whole for start, step, size, whole in axes))
-    return ops.Slice(**node.wiring(output=part), starts=tuple(starts), steps=tuple(steps))
+    return ops.Slice(**node.fields(output=part), starts=tuple(starts), steps=tuple(steps))
 
 
 def _split(node: Node) -> Iterator[Operator]:
@@ -250,13 +254,13 @@ def _pad(node: Node) -> Iterator[Operator]:
         and not node.has(3)
     )
     value = float(np.ravel(node.setting(2, "value") or 0)[0])
-    yield ops.Pad(**node.wiring(), before=tuple(pads[: len(pads) // 2]), value=value)
+    yield ops.Pad(**node.fields(), before=tuple(pads[: len(pads) // 2]), value=value)
 
 
 def _transpose(node: Node) -> Iterator[Operator]:
     order = tuple(node.get("perm") or reversed(range(len(node.input().shape))))
     need(order and sorted(order) == list(range(len(node.input().shape))))
-    yield ops.Transpose(**node.wiring(), order=order)
+    yield ops.Transpose(**node.fields(), order=order)
 
 
 def _reshape(node: Node) -> Iterator[Operator]:
@@ -264,9 +268,9 @@ def _reshape(node: Node) -> Iterator[Operator]:
     need(source.elements == node.output().elements)
     if source.is_image and node.output().is_image:
         flat = Tensor(f"{node.output().name}/flat", (source.shape[0], math.prod(source.shape[1:])))
-        yield ops.Reshape(**node.wiring(output=flat))
+        yield ops.Reshape(**node.fields(output=flat))
         source = flat
-    yield ops.Reshape(**node.wiring(source))
+    yield ops.Reshape(**node.fields(source))
 
 
 RULES: dict[str, Rule] = {

@@ -12,7 +12,7 @@ import numpy as np
 
 from netfit.errors import require
 from netfit.formats.onnx.weights import Array
-from netfit.inference_engine.machine import trim_heap
+from netfit.inference_engine.malloc import trim_heap
 from netfit.shapes import Shape
 
 Values: TypeAlias = Any
@@ -98,9 +98,9 @@ class TorchArrays(NumpyArrays):
 class Scratch:
     """Hands out one thread's share of the workspace, piece by piece."""
 
-    def __init__(self, lane: Values) -> None:
-        self._lane, self._used = lane, 0
+    def __init__(self, worker: Values) -> None:
+        self._worker, self._used = worker, 0
 
     def take(self, *shape: int) -> Values:
         start, self._used = self._used, self._used + math.prod(shape)
-        return self._lane[start : self._used].reshape(shape)
+        return self._worker[start : self._used].reshape(shape)

@@ -1,4 +1,4 @@
-"""Convolution, pooling and bare finishes through the loops in engine/loops, if they were built at install."""
+"""Convolution, pooling and bare epilogues through the C in loops/, if they were built at install."""
 
 from __future__ import annotations
 
@@ -7,7 +7,15 @@ import importlib.util
 from functools import cache
 from typing import Any
 
-from netfit.inference_engine.graph.operators import Convolution, Finish, Finishing, Pointwise, Pool, Ramp, Window
+from netfit.inference_engine.graph.operators import (
+    ClampedRelu,
+    Convolution,
+    Epilogue,
+    Pointwise,
+    Pool,
+    Window,
+    WithEpilogue,
+)
 from netfit.inference_engine.kernels.arrays import Values
 from netfit.inference_engine.kernels.context import Context, Kernel, Operands, Task
 from netfit.inference_engine.kernels.views import View
@@ -28,17 +36,23 @@ def _counts(names: str) -> list[tuple[str, Any]]:
     return [(name, _Count) for name in names.split()]
 
 
-# These five mirror loops/loops.h and loops/team.c.
+# These five mirror loops/loops.h and loops/workers.c.
 class _Image(ctypes.Structure):
     _fields_ = (("data", _Pointer), *_counts("samples height width channels kept pitch"))
 
 
-class _Ramp(ctypes.Structure):
+class _ClampedRelu(ctypes.Structure):
     _fields_ = (("slope", ctypes.c_float), ("low", ctypes.c_float), ("high", ctypes.c_float), ("used", ctypes.c_int32))
 
 
-class _Finish(ctypes.Structure):
-    _fields_ = (("scale", _Pointer), ("bias", _Pointer), ("residual", _Image), ("first", _Ramp), ("last", _Ramp))
+class _Epilogue(ctypes.Structure):
+    _fields_ = (
+        ("scale", _Pointer),
+        ("bias", _Pointer),
+        ("residual", _Image),
+        ("first", _ClampedRelu),
+        ("last", _ClampedRelu),
+    )
 
 
 class _Job(ctypes.Structure):
@@ -46,7 +60,7 @@ class _Job(ctypes.Structure):
         ("kind", _Count),
         ("source", _Image),
         ("target", _Image),
-        ("finish", _Finish),
+        ("epilogue", _Epilogue),
         ("window", _Count * 10),
         *_counts("groups transposed count_padding"),
         ("weights", _Pointer),
@@ -54,7 +68,7 @@ class _Job(ctypes.Structure):
     )
 
 
-class _Team(ctypes.Structure):
+class _WorkerPool(ctypes.Structure):
     _fields_ = (*_counts("unclaimed unfinished dismissed"), ("job", _Pointer), ("blocks", _Count))
 
 
@@ -82,26 +96,26 @@ def load_loops() -> ctypes.CDLL | None:
 
 class Loops:
     def __init__(self, library: ctypes.CDLL, context: Context) -> None:
-        self._library, self._team, self._shared = library, context.team, _Team()
-        self._lanes = [_address(lane) for lane in context.lanes]
+        self._library, self._pool, self._shared = library, context.pool, _WorkerPool()
+        self._scratch = [_address(worker) for worker in context.scratch]
 
     def kernel(self, op: Convolution | Pool | Pointwise, operands: Operands) -> Kernel:
-        job, everything = _job(op, operands), range(op.subject.extent.channels)
-        run, team = self._library.netfit_run, self._team
-        arguments = ctypes.addressof(self._shared), ctypes.addressof(job), self._lanes[0]
+        job, everything = _job(op, operands), range(op.primary.extent.channels)
+        run, pool = self._library.netfit_run, self._pool
+        arguments = ctypes.addressof(self._shared), ctypes.addressof(job), self._scratch[0]
 
         def kernel(task: Task, _kept_alive: Operands = operands) -> None:
             filters = task.filters or everything
             job.top, job.bottom, job.first_filter, job.filters = task.top, task.bottom, filters.start, len(filters)
-            if not team.is_parked:
+            if not pool.is_spinning:
                 self._shared.dismissed = 0
-                team.park(self._help, self._dismiss)
+                pool.spin(self._help, self._dismiss)
             run(*arguments)
 
         return kernel
 
-    def _help(self, lane: int) -> None:
-        self._library.netfit_help(ctypes.addressof(self._shared), self._lanes[lane])
+    def _help(self, worker: int) -> None:
+        self._library.netfit_help(ctypes.addressof(self._shared), self._scratch[worker])
 
     def _dismiss(self) -> None:
         self._shared.dismissed = 1
@@ -115,16 +129,20 @@ def _image(view: View) -> _Image:
     return _Image(_address(view.array), *view.tensor.extent, view.kept, view.array.strides[2] // 4)
 
 
-def _ramp(ramp: Ramp | None) -> _Ramp:
-    return _Ramp(*(ramp or Ramp()), ramp is not None)
+def _clamped_relu(relu: ClampedRelu | None) -> _ClampedRelu:
+    return _ClampedRelu(*(relu or ClampedRelu()), relu is not None)
 
 
 def _job(op: Convolution | Pool | Pointwise, operands: Operands) -> _Job:
-    finish = op.finish if isinstance(op, Finishing) else Finish()
-    residual = _image(operands.inputs[-1]) if finish.residual else _Image()
+    epilogue = op.epilogue if isinstance(op, WithEpilogue) else Epilogue()
+    residual = _image(operands.inputs[-1]) if epilogue.residual else _Image()
     job = _Job(_MAXIMUM, _image(operands.inputs[0]), _image(operands.outputs[0]), groups=1)
-    job.finish = _Finish(
-        _address(operands.scale), _address(operands.bias), residual, _ramp(finish.first), _ramp(finish.last)
+    job.epilogue = _Epilogue(
+        _address(operands.scale),
+        _address(operands.bias),
+        residual,
+        _clamped_relu(epilogue.first),
+        _clamped_relu(epilogue.last),
     )
     job.window[:] = [size for pair in (Window() if isinstance(op, Pointwise) else op.window) for size in pair]
     job.block_units = max(_WINDOW_BLOCK // (job.target.width * job.target.channels), 1)

@@ -12,7 +12,7 @@ from netfit.inference_engine.graph.operators import Convolution, Window
 from netfit.inference_engine.kernels.arrays import Scratch, Values
 from netfit.inference_engine.kernels.context import Operands, Task
 from netfit.inference_engine.kernels.views import Strip, channels_first, channels_last, strips
-from netfit.inference_engine.planning.methods import WINOGRAD, Method, divide_up, rectangle
+from netfit.inference_engine.planning.methods import WINOGRAD, ConvMethod, divide_up, rectangle
 from netfit.inference_engine.planning.request import Algorithm
 
 
@@ -51,7 +51,7 @@ def taps(padded: Values, window: Window, rows: int, columns: int) -> Iterator[Va
         yield padded[i * dilation_y :: stride_y, j * dilation_x :: stride_x][:rows, :columns]
 
 
-class _Block(NamedTuple):
+class _WorkItem(NamedTuple):
     strip: Strip
     columns: range
     filters: slice
@@ -61,7 +61,7 @@ class _Block(NamedTuple):
 
 
 class Convolver:
-    def __init__(self, op: Convolution, operands: Operands, method: Method) -> None:
+    def __init__(self, op: Convolution, operands: Operands, method: ConvMethod) -> None:
         self.op, self.operands, self.method, self.xp = op, operands, method, operands.xp
         self.source, self.weights = operands.inputs[0], operands.inputs[1].array
         self.channels = op.inputs[0].extent.channels // op.groups
@@ -73,17 +73,17 @@ class Convolver:
         run = {Algorithm.IM2COL: self._im2col, Algorithm.DIRECT: self._direct, Algorithm.CUDNN: self._cudnn}.get(
             self.method.algorithm, self._winograd
         )
-        context.team.each(lambda block, lane: run(block, Scratch(context.lanes[lane])), self._blocks(task))
+        context.pool.each(lambda block, worker: run(block, Scratch(context.scratch[worker])), self._blocks(task))
 
-    def _blocks(self, task: Task) -> Iterator[_Block]:
-        op, method, width = self.op, self.method, self.op.subject.extent.width
+    def _blocks(self, task: Task) -> Iterator[_WorkItem]:
+        op, method, width = self.op, self.method, self.op.primary.extent.width
         tile, step = 4 if method.algorithm in WINOGRAD else 1, op.window.stride[1] if op.transposed else 1
         down = 1 if method.algorithm is Algorithm.DIRECT else divide_up(task.bottom - task.top, tile)
         rows, columns = rectangle(method.units, down, divide_up(width, tile * step))
-        reach = columns * tile * step
-        lefts = (left + phase for left in range(0, width, reach) for phase in range(min(step, width - left)))
-        spans = [range(left, min(left + reach, width), step) for left in lefts]
-        held = task.filters or range(op.subject.extent.channels)
+        covered = columns * tile * step
+        lefts = (left + phase for left in range(0, width, covered) for phase in range(min(step, width - left)))
+        spans = [range(left, min(left + covered, width), step) for left in lefts]
+        held = task.filters or range(op.primary.extent.channels)
         each = len(held) // op.groups
         for strip, span, group, first in itertools.product(
             strips(self.operands.row_views(op), task.top, task.bottom, rows * tile),
@@ -92,9 +92,9 @@ class Convolver:
             range(0, each, method.filters),
         ):
             filters = slice(group * each + first, group * each + min(first + method.filters, each))
-            yield _Block(strip, span, filters, held.start + filters.start, group * self.channels)
+            yield _WorkItem(strip, span, filters, held.start + filters.start, group * self.channels)
 
-    def _padded(self, block: _Block, scratch: Scratch, rows: int, columns: int) -> Values:
+    def _padded(self, block: _WorkItem, scratch: Scratch, rows: int, columns: int) -> Values:
         """The source under that many results. Rows that no real result needs are not made yet, so they are zeros."""
         window, strip = self.op.window, block.strip
         padded = scratch.take(window.span(0, rows), window.span(1, columns), self.channels)
@@ -111,10 +111,10 @@ class Convolver:
         wide[...] = weights
         return wide
 
-    def _finish(self, block: _Block, sums: Values, spare: Values) -> None:
-        self.operands.finish(self.op, sums, block.strip, block.columns, block.first_result, spare)
+    def _store(self, block: _WorkItem, sums: Values, spare: Values) -> None:
+        self.operands.store(self.op, sums, block.strip, block.columns, block.first_result, spare)
 
-    def _winograd(self, block: _Block, scratch: Scratch) -> None:
+    def _winograd(self, block: _WorkItem, scratch: Scratch) -> None:
         matmul, channels, filters = self.xp.matmul, self.channels, block.filters.stop - block.filters.start
         rows, columns = block.strip.bottom - block.strip.top, len(block.columns)
         down, across = divide_up(rows, 4), divide_up(columns, 4)
@@ -133,9 +133,9 @@ class Convolver:
         tiles = scratch.take(down, 4, across, 4, filters)
         tiles[...] = self.xp.moveaxis(points.reshape(4, 4, down, across, filters), (0, 1), (1, 3))
         result, spare = (each.reshape(4 * down, 4 * across, filters)[:rows, :columns] for each in (tiles, points))
-        self._finish(block, result, spare)
+        self._store(block, result, spare)
 
-    def _im2col(self, block: _Block, scratch: Scratch) -> None:
+    def _im2col(self, block: _WorkItem, scratch: Scratch) -> None:
         window, rows, columns = self.op.window, block.strip.bottom - block.strip.top, len(block.columns)
         gathered = padded = self._padded(block, scratch, rows, columns)
         if window.taps > 1 or window.stride != (1, 1):
@@ -146,9 +146,9 @@ class Convolver:
         sums, spare = scratch.take(2, rows, columns, len(weights))
         flat = gathered.reshape(rows * columns, -1)
         self.xp.matmul(flat, weights.reshape(len(weights), -1).T, out=sums.reshape(rows * columns, -1))
-        self._finish(block, sums, spare)
+        self._store(block, sums, spare)
 
-    def _cudnn(self, block: _Block, scratch: Scratch) -> None:
+    def _cudnn(self, block: _WorkItem, scratch: Scratch) -> None:
         """Torch hands channels-last tensors to cuDNN without copying them."""
         window = self.op.window
         padded = self._padded(block, scratch, block.strip.bottom - block.strip.top, len(block.columns))
@@ -157,9 +157,9 @@ class Convolver:
             channels_first(padded[None]), channels_first(weights), stride=window.stride, dilation=window.dilation
         )
         sums = channels_last(result[0])
-        self._finish(block, sums, scratch.take(*sums.shape))
+        self._store(block, sums, scratch.take(*sums.shape))
 
-    def _direct(self, block: _Block, scratch: Scratch) -> None:
+    def _direct(self, block: _WorkItem, scratch: Scratch) -> None:
         weights = self.weights[block.filters]
         sums, part = scratch.take(2, 1, len(block.columns), len(weights))
         panel = scratch.take(len(weights) * self.method.channels)
@@ -169,9 +169,9 @@ class Convolver:
                 some = slice(first, first + self.method.channels)
                 matrix = self._widened(weights[:, tap, some], Scratch(panel))
                 sums[0, results] += self.xp.matmul(pixels[:, some], matrix.T, out=part[0, results])
-        self._finish(block, sums, part)
+        self._store(block, sums, part)
 
-    def _taps_inside(self, block: _Block) -> Iterator[tuple[int, Values, slice]]:
+    def _taps_inside(self, block: _WorkItem) -> Iterator[tuple[int, Values, slice]]:
         """Each tap that reads the source, with the pixels it reads and the block's results that they are for."""
         window, (_, height, width, _) = self.op.window, self.op.inputs[0].extent
         advance = 1 if self.op.transposed else window.stride[1]

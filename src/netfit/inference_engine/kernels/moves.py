@@ -16,13 +16,11 @@ _FEW_CHANNELS = 4
 
 def feed(op: ops.Feed, operands: Operands) -> Kernel:
     context, target = operands.context, operands.outputs[0]
-    if not op.subject.is_image:
-        return operands.at_once(
-            lambda: _copy(target.logical, context.arrays.from_host(context.exchange.feeds[op.name]))
-        )
+    if not op.primary.is_image:
+        return operands.at_once(lambda: _copy(target.logical, context.arrays.from_host(context.caller.feeds[op.name])))
 
     def run(strip: Strip) -> None:
-        values = context.arrays.from_host(context.exchange.feeds[op.name][strip.sample, :, strip.top : strip.bottom])
+        values = context.arrays.from_host(context.caller.feeds[op.name][strip.sample, :, strip.top : strip.bottom])
         out = channels_first(target.rows(strip))
         for planes in zip(out, values, strict=True) if len(values) <= _FEW_CHANNELS else [(out, values)]:
             _copy(*planes)
@@ -32,14 +30,12 @@ def feed(op: ops.Feed, operands: Operands) -> Kernel:
 
 def fetch(op: ops.Fetch, operands: Operands) -> Kernel:
     context, source = operands.context, operands.inputs[0]
-    if not op.subject.is_image:
-        return operands.at_once(
-            lambda: _copy(context.exchange.results[op.name], context.arrays.to_host(source.logical))
-        )
+    if not op.primary.is_image:
+        return operands.at_once(lambda: _copy(context.caller.results[op.name], context.arrays.to_host(source.logical)))
 
     def run(strip: Strip) -> None:
         values = channels_first(context.arrays.to_host(source.rows(strip)))
-        context.exchange.results[op.name][strip.sample, :, strip.top : strip.bottom] = values
+        context.caller.results[op.name][strip.sample, :, strip.top : strip.bottom] = values
 
     return operands.by_strips(op, [source], run)
 
@@ -73,9 +69,9 @@ def concat(op: ops.Concat, operands: Operands, in_place: list[bool]) -> Kernel:
 
 def take_slice(op: ops.Slice, operands: Operands) -> Kernel:
     source, target = operands.inputs[0], operands.outputs[0]
-    sizes = zip(op.starts, op.steps, op.subject.shape, strict=True)
+    sizes = zip(op.starts, op.steps, op.primary.shape, strict=True)
     spans = tuple(slice(start, start + step * (size - 1) + 1, step) for start, step, size in sizes)
-    if not op.subject.is_image:
+    if not op.primary.is_image:
         return operands.at_once(lambda: _copy(target.logical, source.logical[spans]))
     inside = source.array[spans[0], :, spans[3], spans[1]]
 

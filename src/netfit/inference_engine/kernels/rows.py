@@ -20,7 +20,7 @@ from netfit.inference_engine.kernels.views import Strip, View, channels_last
 def pointwise(op: ops.Pointwise, operands: Operands) -> Kernel:
     def run(strip: Strip) -> None:
         values = operands.inputs[0].rows(strip) * 1
-        operands.finish(op, values, strip, range(values.shape[1]), 0, operands.xp.empty_like(values))
+        operands.store(op, values, strip, range(values.shape[1]), 0, operands.xp.empty_like(values))
 
     return operands.by_strips(op, [*operands.outputs, *operands.inputs], run)
 
@@ -42,7 +42,7 @@ def depthwise(op: ops.Convolution, operands: Operands) -> Kernel:
         part = xp.empty_like(sums)
         for tap, values in enumerate(_window_taps(operands, op.window, strip, 0)):
             sums += xp.multiply(values, xp.asarray(weights[tap], dtype=sums.dtype), out=part)
-        operands.finish(op, sums, strip, range(sums.shape[1]), 0, part)
+        operands.store(op, sums, strip, range(sums.shape[1]), 0, part)
 
     return operands.by_strips(op, operands.row_views(op), run)
 
@@ -65,7 +65,7 @@ def pool(op: ops.Pool, operands: Operands) -> Kernel:
 def _shares(op: ops.Pool, axis: int) -> Array:
     """For each result along an axis, one over the number of taps that count."""
     window, size = op.window, op.inputs[0].shape[2 + axis]
-    starts = np.arange(op.subject.shape[2 + axis]) * window.stride[axis] - window.pad[axis]
+    starts = np.arange(op.primary.shape[2 + axis]) * window.stride[axis] - window.pad[axis]
     places = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
     low, high = (-window.pad[axis], size + window.pad_end[axis]) if op.count_padding else (0, size)
     return np.asarray(1 / np.maximum(((low <= places) & (places < high)).sum(1), 1), np.float32)
@@ -73,10 +73,10 @@ def _shares(op: ops.Pool, axis: int) -> Array:
 
 def elementwise(op: ops.Elementwise, operands: Operands) -> Kernel:
     function, xp, target = FUNCTIONS[op.function], operands.xp, operands.outputs[0]
-    if not op.subject.is_image:
+    if not op.primary.is_image:
         whole = [view.logical[None] for view in (target, *operands.inputs)]
         return operands.at_once(lambda: function(xp, *whole, *op.parameters))
-    by_rows = [view for view, reach in zip(operands.inputs, op.reaches(), strict=True) if reach]
+    by_rows = [view for view, dependency in zip(operands.inputs, op.row_dependencies(), strict=True) if dependency]
 
     def operand(view: View, strip: Strip) -> Values:
         shape = (1,) * (4 - len(view.tensor.shape)) + view.tensor.shape
@@ -94,7 +94,7 @@ def elementwise(op: ops.Elementwise, operands: Operands) -> Kernel:
 
 def response_norm(op: ops.ResponseNorm, operands: Operands) -> Kernel:
     xp, source, target = operands.xp, operands.inputs[0], operands.outputs[0]
-    channels, before = op.subject.extent.channels, (op.size - 1) // 2
+    channels, before = op.primary.extent.channels, (op.size - 1) // 2
 
     def run(strip: Strip) -> None:
         values = source.rows(strip)
@@ -145,7 +145,7 @@ def _neighbours(op: ops.Resize, axis: int) -> tuple[Array, Array, Array]:
 
     The arithmetic is in float32, as in ONNX Runtime's upsamplebase.h, so that ties round the same way.
     """
-    size, count, scale = op.inputs[0].shape[2 + axis], op.subject.shape[2 + axis], np.float32(op.scales[axis])
+    size, count, scale = op.inputs[0].shape[2 + axis], op.primary.shape[2 + axis], np.float32(op.scales[axis])
     places: Array = np.arange(count, dtype=np.float32)
     if op.coordinates == "align_corners":
         places = places * np.float32(size - 1) / np.float32(max(count - 1, 1))

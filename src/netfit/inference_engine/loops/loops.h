@@ -34,14 +34,14 @@ typedef struct {
 typedef struct {
     float slope, low, high;
     int32_t used;
-} Ramp;
+} ClampedRelu;
 
 /* last(first(x * scale + bias) + residual); a null pointer leaves its part out. */
 typedef struct {
     const float *scale, *bias;
     Image residual;
-    Ramp first, last;
-} Finish;
+    ClampedRelu first, last;
+} Epilogue;
 
 enum { WINOGRAD, IM2COL, DIRECT, DEPTHWISE, MAXIMUM, AVERAGE };
 
@@ -49,7 +49,7 @@ enum { WINOGRAD, IM2COL, DIRECT, DEPTHWISE, MAXIMUM, AVERAGE };
 typedef struct {
     count kind;
     Image source, target;
-    Finish finish;
+    Epilogue epilogue;
     count kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left, pad_bottom, pad_right;
     count groups, transposed, count_padding;
     const void *weights; /* [filter][tap][channel]; [36][filter][channel] if stored; [tap][channel] if depthwise */
@@ -63,16 +63,16 @@ typedef struct {
     count first_unit, units;
     count first_filter, filters; /* among the job's weights */
     count first_channel, channels; /* of the source, for the filters' group */
-} Block;
+} WorkItem;
 
 /* c[m][n] = (add ? c : 0) + a[m][k] . b[n][k] */
 void multiply(count m, count n, count k, const float *a, count lda, const float *b, count ldb, float *c, int add);
 
 count winograd_units(const Job *job);
 count direct_units(const Job *job);
-LOOP void run_winograd(const Job *job, Block block, float *scratch);
-LOOP void run_im2col(const Job *job, Block block, float *scratch);
-LOOP void run_direct(const Job *job, Block block, float *scratch);
+LOOP void run_winograd(const Job *job, WorkItem block, float *scratch);
+LOOP void run_im2col(const Job *job, WorkItem block, float *scratch);
+LOOP void run_direct(const Job *job, WorkItem block, float *scratch);
 LOOP void run_window(const Job *job, count first_row, count rows);
 
 static inline count least(count a, count b) { return a < b ? a : b; }
@@ -128,23 +128,23 @@ INLINE vector load_weights(const void *weights, count half, count index, count n
     return widen(few);
 }
 
-INLINE vector apply_ramp(const Ramp *ramp, vector v) {
-    if (!ramp->used) return v;
-    if (ramp->slope != 1) v = at_least(v, v * ramp->slope);
-    return at_most(at_least(v, spread(ramp->low)), spread(ramp->high));
+INLINE vector clamped_relu(const ClampedRelu *relu, vector v) {
+    if (!relu->used) return v;
+    if (relu->slope != 1) v = at_least(v, v * relu->slope);
+    return at_most(at_least(v, spread(relu->low)), spread(relu->high));
 }
 
-/* Finish the values of one pixel from `channel` on. `target` and `residual` point at the pixel's first channel. */
-INLINE void put(const Finish *finish, vector v, float *target, const float *residual, count channel, count n) {
-    if (finish->scale) v *= load(finish->scale + channel, n);
-    if (finish->bias) v += load(finish->bias + channel, n);
-    v = apply_ramp(&finish->first, v);
-    if (residual) v = apply_ramp(&finish->last, v + load(residual + channel, n));
+/* Apply the epilogue to the values of one pixel from `channel` on. `target` and `residual` point at the pixel's first channel. */
+INLINE void put(const Epilogue *epilogue, vector v, float *target, const float *residual, count channel, count n) {
+    if (epilogue->scale) v *= load(epilogue->scale + channel, n);
+    if (epilogue->bias) v += load(epilogue->bias + channel, n);
+    v = clamped_relu(&epilogue->first, v);
+    if (residual) v = clamped_relu(&epilogue->last, v + load(residual + channel, n));
     store(target + channel, v, n);
 }
 
-static inline const float *residual_at(const Finish *finish, count sample, count y, count x) {
-    return finish->residual.data ? row_at(&finish->residual, sample, y) + x * finish->residual.pitch : NULL;
+static inline const float *residual_at(const Epilogue *epilogue, count sample, count y, count x) {
+    return epilogue->residual.data ? row_at(&epilogue->residual, sample, y) + x * epilogue->residual.pitch : NULL;
 }
 
 #endif

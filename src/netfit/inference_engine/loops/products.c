@@ -2,7 +2,7 @@
 #include "loops.h"
 
 /* Add (or write, if `add` is 0) the product with `depth` weights of each filter, from its weight `first` on. */
-LOOP static void apply_weights(const Job *job, Block block, count first, count depth, const float *a, count rows,
+LOOP static void apply_weights(const Job *job, WorkItem block, count first, count depth, const float *a, count rows,
                                count lda, float *sums, int add, float *panel) {
     count length = job->kernel_y * job->kernel_x * block.channels, at = block.first_filter * length + first;
     if (!job->half) {
@@ -18,21 +18,21 @@ LOOP static void apply_weights(const Job *job, Block block, count first, count d
     }
 }
 
-/* Finish `pixels` pixels of one row, `step` apart. */
-LOOP static void put_pixels(const Job *job, Block block, const float *sums, count sample, count y, count x,
+/* Apply the epilogue to `pixels` pixels of one row, `step` apart. */
+LOOP static void put_pixels(const Job *job, WorkItem block, const float *sums, count sample, count y, count x,
                             count pixels, count step) {
-    const Finish finish = job->finish;
+    const Epilogue epilogue = job->epilogue;
     float *target = row_at(&job->target, sample, y) + x * job->target.pitch;
-    const float *residual = residual_at(&finish, sample, y, x);
+    const float *residual = residual_at(&epilogue, sample, y, x);
     count first = job->first_filter + block.first_filter;
     for (count pixel = 0; pixel < pixels; pixel++, sums += block.filters) {
         count k = 0;
         for (; k + LANES <= block.filters; k += LANES)
-            put(&finish, load(sums + k, LANES), target, residual, first + k, LANES);
+            put(&epilogue, load(sums + k, LANES), target, residual, first + k, LANES);
         if (k < block.filters)
-            put(&finish, load(sums + k, block.filters - k), target, residual, first + k, block.filters - k);
+            put(&epilogue, load(sums + k, block.filters - k), target, residual, first + k, block.filters - k);
         target += step * job->target.pitch;
-        if (residual) residual += step * finish.residual.pitch;
+        if (residual) residual += step * epilogue.residual.pitch;
     }
 }
 
@@ -41,7 +41,7 @@ typedef struct {
     count sample, y, x, pixels;
 } Run;
 
-static Run run_at(const Job *job, Block block, count done) {
+static Run run_at(const Job *job, WorkItem block, count done) {
     count unit = block.first_unit + done, width = job->target.width, rows = job->bottom - job->top;
     return (Run){unit / width / rows, job->top + unit / width % rows, unit % width,
                  least(width - unit % width, block.units - done)};
@@ -53,7 +53,7 @@ INLINE void copy(float *to, const float *from, count n) {
 }
 
 /* Each pixel's column is written in order, and has a spare vector at its end. */
-LOOP static void gather(const Job *job, Block block, Run run, float *columns) {
+LOOP static void gather(const Job *job, WorkItem block, Run run, float *columns) {
     const Image source = job->source;
     count line = job->kernel_x * block.channels, depth = job->kernel_y * line;
     int adjacent = job->dilation_x == 1 && source.pitch == block.channels;
@@ -74,7 +74,7 @@ LOOP static void gather(const Job *job, Block block, Run run, float *columns) {
 }
 
 /* A 1x1 convolution's columns are its source, so each stretch that is whole in memory is multiplied in place. */
-LOOP static void multiply_source(const Job *job, Block block, float *sums, float *panel) {
+LOOP static void multiply_source(const Job *job, WorkItem block, float *sums, float *panel) {
     count pitch = job->source.pitch;
     for (count done = 0; done < block.units;) {
         const float *start = NULL;
@@ -91,7 +91,7 @@ LOOP static void multiply_source(const Job *job, Block block, float *sums, float
     }
 }
 
-LOOP void run_im2col(const Job *job, Block block, float *scratch) {
+LOOP void run_im2col(const Job *job, WorkItem block, float *scratch) {
     count depth = job->kernel_y * job->kernel_x * block.channels;
     float *sums = scratch, *panel = sums + block.units * block.filters;
     float *columns = panel + (job->half ? block.filters * job->block_channels : 0);
@@ -127,7 +127,7 @@ static int tap_source(const Job *job, count position, count tap, count stride, c
     return !job->transposed || (position + pad - tap) % stride == 0;
 }
 
-LOOP void run_direct(const Job *job, Block block, float *scratch) {
+LOOP void run_direct(const Job *job, WorkItem block, float *scratch) {
     const Image *source = &job->source;
     count step = phases(job), across = step * segments(job), rows = job->bottom - job->top, unit = block.first_unit;
     count sample = unit / across / rows, y = job->top + unit / across % rows;

@@ -1,4 +1,4 @@
-/* Operators that keep channels apart: pooling, depthwise convolution, and (as a 1x1 maximum) a bare finish. */
+/* Operators that keep channels apart: pooling, depthwise convolution, and (as a 1x1 maximum) a bare epilogue. */
 #include <math.h>
 
 #include "loops.h"
@@ -26,7 +26,7 @@ typedef struct {
     const float *residual;
 } Window;
 
-INLINE void reduce(const Job *job, const Finish *finish, const Window *window, int kind, int half, count channel,
+INLINE void reduce(const Job *job, const Epilogue *epilogue, const Window *window, int kind, int half, count channel,
                    int vectors, count n) {
     vector sums[AT_ONCE];
     count slot = window->slot, pitch = job->source.pitch, channels = job->target.channels;
@@ -46,7 +46,7 @@ INLINE void reduce(const Job *job, const Finish *finish, const Window *window, i
         for (slot += job->dilation_y; slot >= job->source.kept;) slot -= job->source.kept;
     }
     for (int v = 0; v < vectors; v++)
-        put(finish, kind == AVERAGE ? sums[v] * window->share : sums[v], window->target, window->residual,
+        put(epilogue, kind == AVERAGE ? sums[v] * window->share : sums[v], window->target, window->residual,
             channel + v * LANES, n);
 }
 
@@ -60,13 +60,13 @@ static float share_of(const Job *job, const Window *window, count top, count lef
 }
 
 INLINE void reduce_row(const Job *job, int kind, int half, count sample, count y) {
-    const Finish finish = job->finish;
+    const Epilogue epilogue = job->epilogue;
     const Image *source = &job->source;
     const float *rows = row_at(source, sample, 0);
     count top = y * job->stride_y - job->pad_top, channels = job->target.channels;
     Window window = {.down = taps_inside(top, job->kernel_y, job->dilation_y, 0, source->height),
                      .target = row_at(&job->target, sample, y),
-                     .residual = residual_at(&finish, sample, y, 0)};
+                     .residual = residual_at(&epilogue, sample, y, 0)};
     window.slot = (top + window.down.first * job->dilation_y) % source->kept;
     for (count x = 0; x < job->target.width; x++) {
         count left = x * job->stride_x - job->pad_left, c = 0;
@@ -74,10 +74,10 @@ INLINE void reduce_row(const Job *job, int kind, int half, count sample, count y
         window.corner = rows + (left + window.across.first * job->dilation_x) * source->pitch;
         if (kind == AVERAGE) window.share = share_of(job, &window, top, left);
         for (; c + AT_ONCE * LANES <= channels; c += AT_ONCE * LANES)
-            reduce(job, &finish, &window, kind, half, c, AT_ONCE, LANES);
-        for (; c < channels; c += LANES) reduce(job, &finish, &window, kind, half, c, 1, channels - c);
+            reduce(job, &epilogue, &window, kind, half, c, AT_ONCE, LANES);
+        for (; c < channels; c += LANES) reduce(job, &epilogue, &window, kind, half, c, 1, channels - c);
         window.target += job->target.pitch;
-        if (window.residual) window.residual += finish.residual.pitch;
+        if (window.residual) window.residual += epilogue.residual.pitch;
     }
 }
 

@@ -84,7 +84,7 @@ INLINE void filter_lanes(const void *weights, count half, count at, count tap, c
 }
 
 /* Six of the 36 planes of the transformed filters: few enough to stay in the cache until they are used. */
-LOOP static void transform_filters(const Job *job, Block block, int row, count first, count channels, float *out,
+LOOP static void transform_filters(const Job *job, WorkItem block, int row, count first, count channels, float *out,
                                    count plane) {
     static const float G[6][3] = {
         {.25f, 0, 0},
@@ -113,7 +113,7 @@ typedef struct {
     const float *residual[4];
 } Patch;
 
-INLINE void output_lanes(const Finish *finish, const Patch *patch, const float *sums, count plane, count channel,
+INLINE void output_lanes(const Epilogue *epilogue, const Patch *patch, const float *sums, count plane, count channel,
                          count n) {
     vector rows[6][4], line[6], result[4];
     for (int y = 0; y < 6; y++) {
@@ -126,25 +126,25 @@ INLINE void output_lanes(const Finish *finish, const Patch *patch, const float *
         for (int y = 0; y < 4; y++) {
             if (y >= patch->rows) break;
             const float *residual = patch->residual[y] ? patch->residual[y] + x * patch->residual_pitch : NULL;
-            put(finish, result[y], patch->target[y] + x * patch->pitch, residual, channel, n);
+            put(epilogue, result[y], patch->target[y] + x * patch->pitch, residual, channel, n);
         }
     }
 }
 
-LOOP static void transform_output(const Job *job, Tile tile, Block block, const float *sums, count plane) {
-    const Finish finish = job->finish;
+LOOP static void transform_output(const Job *job, Tile tile, WorkItem block, const float *sums, count plane) {
+    const Epilogue epilogue = job->epilogue;
     Patch patch = {least(job->bottom - tile.y, 4), least(job->target.width - tile.x, 4), job->target.pitch,
-                   finish.residual.pitch, {0}, {0}};
+                   epilogue.residual.pitch, {0}, {0}};
     for (count y = 0; y < patch.rows; y++) {
         patch.target[y] = row_at(&job->target, tile.sample, tile.y + y) + tile.x * patch.pitch;
-        patch.residual[y] = residual_at(&finish, tile.sample, tile.y + y, tile.x);
+        patch.residual[y] = residual_at(&epilogue, tile.sample, tile.y + y, tile.x);
     }
     count first = job->first_filter + block.first_filter, k = 0;
-    for (; k + LANES <= block.filters; k += LANES) output_lanes(&finish, &patch, sums + k, plane, first + k, LANES);
-    if (k < block.filters) output_lanes(&finish, &patch, sums + k, plane, first + k, block.filters - k);
+    for (; k + LANES <= block.filters; k += LANES) output_lanes(&epilogue, &patch, sums + k, plane, first + k, LANES);
+    if (k < block.filters) output_lanes(&epilogue, &patch, sums + k, plane, first + k, block.filters - k);
 }
 
-LOOP void run_winograd(const Job *job, Block block, float *scratch) {
+LOOP void run_winograd(const Job *job, WorkItem block, float *scratch) {
     count sum_plane = block.units * block.filters + GAP, input_plane = block.units * job->block_channels + GAP;
     count filter_plane = block.filters * job->block_channels + GAP;
     float *sums = scratch, *inputs = sums + 36 * sum_plane, *filters = inputs + 36 * input_plane;

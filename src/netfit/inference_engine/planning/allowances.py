@@ -12,8 +12,8 @@ from collections.abc import Iterable
 
 from netfit.inference_engine.graph import operators as ops
 from netfit.inference_engine.graph.operators import Graph, Operator
-from netfit.inference_engine.planning.holdings import SMALL_BYTES, Holding
-from netfit.inference_engine.planning.request import Kernels, Request
+from netfit.inference_engine.planning.request import Kernels, PlanRequest
+from netfit.inference_engine.planning.weight_layouts import SMALL_BYTES, WeightLayout
 from netfit.units import KIB, MIB
 
 _ENGINE = 11 * MIB
@@ -22,40 +22,40 @@ _RECORD, _OPERATOR = 6 * KIB, 12 * KIB
 """For a node or an initializer of the model, and for an operator with its part of the planner's tables."""
 _THREAD = 2 * MIB
 """Its stack, and the panels into which the BLAS packs."""
-_ONNXRUNTIME, _FOREIGN_SESSION = 40 * MIB, 512 * KIB
+_ONNXRUNTIME, _ORT_SESSION = 40 * MIB, 512 * KIB
 _TORCH = 48 * MIB
 """On a CPU, the pages that its kernels touch; on a GPU, cuBLAS's workspace and the caching allocator's rounding."""
 _BLOCK_COPIES = 4
 """An array kernel has at most this many arrays of a block's size at once."""
 
 
-def host_overhead(graph: Graph, request: Request) -> int:
-    foreign = [op for op in graph.operators if isinstance(op, ops.Foreign)]
+def host_overhead(graph: Graph, request: PlanRequest) -> int:
+    in_ort = [op for op in graph.operators if isinstance(op, ops.OrtFallback)]
     size = _ENGINE + _RECORD * graph.records + _OPERATOR * len(graph.operators) + _THREAD * request.threads
-    if foreign:
-        sessions = {op.signature for op in foreign}
-        size += _ONNXRUNTIME + _FOREIGN_SESSION * len(sessions) + _OPERATOR * sum(len(op.nodes) for op in foreign)
-        size += 4 * sum(tensor.nbytes for op in foreign for tensor in op.embedded.values())
+    if in_ort:
+        sessions = {op.signature for op in in_ort}
+        size += _ONNXRUNTIME + _ORT_SESSION * len(sessions) + _OPERATOR * sum(len(op.nodes) for op in in_ort)
+        size += 4 * sum(tensor.nbytes for op in in_ort for tensor in op.embedded.values())
     return size
 
 
-def device_overhead(request: Request) -> int:
+def device_overhead(request: PlanRequest) -> int:
     return _TORCH if request.kernels is Kernels.TORCH else 0
 
 
-def finish_bytes(op: Operator) -> int:
+def epilogue_bytes(op: Operator) -> int:
     """Its scale and bias."""
-    return 8 * op.subject.extent.channels if isinstance(op, ops.Finishing) and op.finish.affines else 0
+    return 8 * op.primary.extent.channels if isinstance(op, ops.WithEpilogue) and op.epilogue.affines else 0
 
 
-def kernel_temporaries(graph: Graph, request: Request) -> int:
-    return 4 * request.lanes * max((_temporary_floats(op, request) for op in graph.operators), default=0)
+def kernel_temporaries(graph: Graph, request: PlanRequest) -> int:
+    return 4 * request.workers * max((_temporary_floats(op, request) for op in graph.operators), default=0)
 
 
-def _temporary_floats(op: Operator, request: Request) -> int:
-    if isinstance(op, ops.Foreign):
+def _temporary_floats(op: Operator, request: PlanRequest) -> int:
+    if isinstance(op, ops.OrtFallback):
         return 0
-    samples, height, width, channels = op.subject.extent
+    samples, height, width, channels = op.primary.extent
     rows = min(block_rows(op, request), height)
     if isinstance(op, ops.Softmax | ops.Reduce):
         return 2 * op.inputs[0].elements // max(op.inputs[0].shape[axis] for axis in op.axes)
@@ -71,26 +71,26 @@ def _temporary_floats(op: Operator, request: Request) -> int:
     return 0
 
 
-def block_rows(op: Operator, request: Request) -> int:
+def block_rows(op: Operator, request: PlanRequest) -> int:
     """Rows of one sample that an array kernel takes at a time."""
-    return max(request.block_elements // max(math.prod(op.subject.extent[2:]), 1), 1)
+    return max(request.block_elements // max(math.prod(op.primary.extent[2:]), 1), 1)
 
 
-def foreign_temporaries(graph: Graph, request: Request) -> int:
+def ort_temporaries(graph: Graph, request: PlanRequest) -> int:
     """Scratch in ONNX Runtime's kernels: as much as they read and make, or twice that if they run outside the arena."""
 
-    def size(op: ops.Foreign) -> int:
+    def size(op: ops.OrtFallback) -> int:
         read = sum(tensor.size for tensor in op.inputs[op.kind == "Gather" and not request.device.is_gpu :])
         return (op.inner_bytes + read) * (2 if op.fetched or request.device.is_gpu else 1)
 
-    return max((size(op) for op in graph.operators if isinstance(op, ops.Foreign)), default=0)
+    return max((size(op) for op in graph.operators if isinstance(op, ops.OrtFallback)), default=0)
 
 
-def reading_temporaries(held: Iterable[Holding], request: Request) -> int:
+def reading_temporaries(held: Iterable[WeightLayout], request: PlanRequest) -> int:
     """Pieces on their way from the file, with room to convert them; a constant that has no pieces is made whole."""
 
-    def size(holding: Holding) -> int:
-        piece = holding.tensor.size * holding.piece_rows // max(math.prod(holding.tensor.shape[:1]), 1)
-        return 3 * request.lanes * piece + (0 if holding.in_pieces else 4 * holding.tensor.size)
+    def size(layout: WeightLayout) -> int:
+        piece = layout.tensor.size * layout.piece_rows // max(math.prod(layout.tensor.shape[:1]), 1)
+        return 3 * request.workers * piece + (0 if layout.in_pieces else 4 * layout.tensor.size)
 
     return max(map(size, held), default=SMALL_BYTES)

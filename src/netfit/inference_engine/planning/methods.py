@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from netfit.devices import Device, cudnn
 from netfit.inference_engine.graph.operators import Convolution, Window
-from netfit.inference_engine.planning import speeds
-from netfit.inference_engine.planning.request import Algorithm, Kernels, Request
+from netfit.inference_engine.planning import cost_model
+from netfit.inference_engine.planning.request import Algorithm, Kernels, PlanRequest
 
 SCRATCH_BYTES = 256 << 10
 """What each thread has even with no workspace: room for the direct form's running sums."""
@@ -21,7 +21,7 @@ _GAP, _LANES = 16, 8
 """Spare floats after a plane and after a column: GAP in loops/winograd.c, and LANES in loops/loops.h."""
 
 
-class Problem(NamedTuple):
+class ConvProblem(NamedTuple):
     """One call of a convolution: some rows of its result, and some of its filters."""
 
     samples: int
@@ -35,8 +35,8 @@ class Problem(NamedTuple):
     transposed: bool
 
     @classmethod
-    def of(cls, op: Convolution, rows: int, filters: int) -> Problem:
-        extent, channels = op.subject.extent, op.inputs[0].extent.channels // op.groups
+    def of(cls, op: Convolution, rows: int, filters: int) -> ConvProblem:
+        extent, channels = op.primary.extent, op.inputs[0].extent.channels // op.groups
         sizes = extent.samples, min(rows, extent.height), extent.width, channels, filters // op.groups
         return cls(*sizes, op.groups, op.window, op.transposed)
 
@@ -45,9 +45,9 @@ class Problem(NamedTuple):
         return self.window.taps * self.channels
 
 
-class Method(NamedTuple):
+class ConvMethod(NamedTuple):
     seconds: float
-    lane_bytes: int
+    worker_bytes: int
     """One thread's share of the workspace."""
     algorithm: Algorithm
     units: int
@@ -57,8 +57,8 @@ class Method(NamedTuple):
     library_bytes: int = 0
     """Workspace that cuDNN and torch allocate for themselves."""
 
-    def workspace(self, lanes: int) -> int:
-        return lanes * self.lane_bytes + self.library_bytes
+    def workspace(self, workers: int) -> int:
+        return workers * self.worker_bytes + self.library_bytes
 
 
 def divide_up(size: int, part: int) -> int:
@@ -71,19 +71,19 @@ def rectangle(units: int, down: int, across: int) -> tuple[int, int]:
     return min(units // columns, down), columns
 
 
-def choose_method(problem: Problem, request: Request, limit: float, *, stored: bool = False) -> Method:
+def choose_method(problem: ConvProblem, request: PlanRequest, limit: float, *, stored: bool = False) -> ConvMethod:
     """The fastest method whose workspace is within `limit`. Filters are kept transformed only if `stored`."""
     fitting = [
         method
         for algorithm in _algorithms(problem, request, stored)
-        for method in _frontier(problem, algorithm, request.kernels, request.lanes, request.half, request.device)
-        if method.workspace(request.lanes) <= limit
+        for method in _frontier(problem, algorithm, request.kernels, request.workers, request.half, request.device)
+        if method.workspace(request.workers) <= limit
     ]
     wanted = WINOGRAD if request.algorithm in WINOGRAD else (request.algorithm,)
     return min([method for method in fitting if method.algorithm in wanted] or fitting)
 
 
-def _algorithms(problem: Problem, request: Request, stored: bool) -> Iterator[Algorithm]:
+def _algorithms(problem: ConvProblem, request: PlanRequest, stored: bool) -> Iterator[Algorithm]:
     yield Algorithm.DIRECT
     if problem.transposed:
         return
@@ -96,15 +96,15 @@ def _algorithms(problem: Problem, request: Request, stored: bool) -> Iterator[Al
 
 @functools.lru_cache(maxsize=2048)
 def _frontier(
-    problem: Problem, algorithm: Algorithm, kernels: Kernels, lanes: int, half: bool, device: Device
-) -> Sequence[Method]:
+    problem: ConvProblem, algorithm: Algorithm, kernels: Kernels, workers: int, half: bool, device: Device
+) -> Sequence[ConvMethod]:
     """The algorithm's block sizes, from the fastest on, each needing clearly less workspace than the one before."""
-    sizer = _Sizer(problem, kernels is Kernels.COMPILED, lanes, half, device)
+    sizer = _BlockSizer(problem, kernels is Kernels.COMPILED, workers, half, device)
     if algorithm is Algorithm.DIRECT:
         return [sizer.direct()]
-    frontier: list[Method] = []
+    frontier: list[ConvMethod] = []
     for method in sorted(sizer.methods(algorithm)):
-        if not frontier or method.workspace(lanes) < 0.8 * frontier[-1].workspace(lanes):
+        if not frontier or method.workspace(workers) < 0.8 * frontier[-1].workspace(workers):
             frontier.append(method)
     return frontier
 
@@ -115,19 +115,19 @@ def _even_parts(size: int, limits: Sequence[int], multiple: int = 1) -> set[int]
     return {min(divide_up(part, multiple) * multiple, size) for part in parts}
 
 
-class _Sizer(NamedTuple):
-    problem: Problem
+class _BlockSizer(NamedTuple):
+    problem: ConvProblem
     compiled: bool
-    lanes: int
+    workers: int
     half: bool
     device: Device
 
-    def methods(self, algorithm: Algorithm) -> Iterator[Method]:
+    def methods(self, algorithm: Algorithm) -> Iterator[ConvMethod]:
         problem, tile = self.problem, 4 if algorithm in WINOGRAD else 1
         down, across = divide_up(problem.rows, tile), divide_up(problem.width, tile)
         total = down * across * (problem.samples if self.compiled else 1)
         limits = [16 << power for power in range(14 if self.device.is_gpu else 7)]
-        units = _even_parts(total, limits) | _even_parts(divide_up(total, self.lanes), limits[-3:])
+        units = _even_parts(total, limits) | _even_parts(divide_up(total, self.workers), limits[-3:])
         filters = _even_parts(problem.filters, (32, 64, 128, 256, 512), 8)
         if self.compiled and algorithm in WINOGRAD:
             channels = _even_parts(problem.channels, (64, 128, 256), 8)
@@ -143,11 +143,16 @@ class _Sizer(NamedTuple):
 
     def _method(
         self, algorithm: Algorithm, blocks: int, work: float, floats: int, units: int, filters: int, channels: int
-    ) -> Method:
+    ) -> ConvMethod:
         blocks *= self.problem.groups * divide_up(self.problem.filters, filters)
-        seconds = speeds.blocks(blocks, work, self.lanes, compiled=self.compiled, gpu=self.device.is_gpu)
-        return Method(
-            seconds * speeds.crowding(floats, gpu=self.device.is_gpu), 4 * floats, algorithm, units, filters, channels
+        seconds = cost_model.blocks(blocks, work, self.workers, compiled=self.compiled, gpu=self.device.is_gpu)
+        return ConvMethod(
+            seconds * cost_model.cache_penalty(floats, gpu=self.device.is_gpu),
+            4 * floats,
+            algorithm,
+            units,
+            filters,
+            channels,
         )
 
     def _padded(self, rows: int, columns: int) -> int:
@@ -164,8 +169,8 @@ class _Sizer(NamedTuple):
         else:
             floats = self._padded(4 * shape[0], 4 * shape[1]) + tiles * (72 * channels + 68 * filters)
             floats += 0 if stored else (45 if self.half else 36) * filters * channels
-        step = speeds.winograd_step(tiles, filters, channels, floats, stored=stored, compiled=self.compiled)
-        results = speeds.moving(36 * tiles * filters, floats, compiled=self.compiled)
+        step = cost_model.winograd_step(tiles, filters, channels, floats, stored=stored, compiled=self.compiled)
+        results = cost_model.moving(36 * tiles * filters, floats, compiled=self.compiled)
         return step * self.problem.channels / channels + results, floats, 0
 
     def _gathered(
@@ -181,9 +186,9 @@ class _Sizer(NamedTuple):
             floats += self._padded(*shape) + self.half * filters * depth
         else:
             floats += pixels * filters + self._padded(*shape) + columns + self.half * filters * depth
-        work = speeds.product(pixels, filters, depth) + speeds.first_use(filters * depth)
-        work += speeds.moving(columns + pixels * filters, floats, compiled=self.compiled)
-        return work * (speeds.CUDNN_SHARE if algorithm is Algorithm.CUDNN else 1), floats, library
+        work = cost_model.product(pixels, filters, depth) + cost_model.first_use(filters * depth)
+        work += cost_model.moving(columns + pixels * filters, floats, compiled=self.compiled)
+        return work * (cost_model.CUDNN_SHARE if algorithm is Algorithm.CUDNN else 1), floats, library
 
     def _cudnn_bytes(self, shape: tuple[int, int], filters: int) -> int:
         """The block's result and the top of cuDNN's range. On torch's CPU tensors, a full set of columns stands in."""
@@ -196,14 +201,16 @@ class _Sizer(NamedTuple):
         )
         return 4 * pixels * filters + cudnn.workspace(described, cudnn.Direction.FORWARD, self.device).high
 
-    def direct(self) -> Method:
+    def direct(self) -> ConvMethod:
         """Its sums, a second set and a panel of widened filters together make SCRATCH_BYTES."""
         problem = self.problem
         phases = problem.window.stride if problem.transposed else (1, 1)
         width = divide_up(problem.width, phases[1])
         (pixels,), (filters,) = _even_parts(width, (128,)), _even_parts(problem.filters, (128,), 8)
         taps = max(problem.window.taps / (phases[0] * phases[1]), 1)
-        work = taps * (speeds.product(pixels, filters, problem.channels) + speeds.first_use(filters * problem.channels))
-        work += speeds.moving(pixels * filters * (2 if self.compiled else taps + 1), 0, compiled=self.compiled)
+        work = taps * (
+            cost_model.product(pixels, filters, problem.channels) + cost_model.first_use(filters * problem.channels)
+        )
+        work += cost_model.moving(pixels * filters * (2 if self.compiled else taps + 1), 0, compiled=self.compiled)
         blocks = problem.samples * problem.rows * phases[1] * divide_up(width, pixels)
         return self._method(Algorithm.DIRECT, blocks, work, 0, pixels, filters, min(problem.channels, 256))

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from netfit.inference_engine.graph.operators import Graph
-from netfit.inference_engine.planning.chains import Pace
-from netfit.inference_engine.planning.holdings import Holding
-from netfit.inference_engine.planning.methods import Method
-from netfit.inference_engine.planning.request import Request
+from netfit.inference_engine.planning.chains import RowSchedule
+from netfit.inference_engine.planning.methods import ConvMethod
+from netfit.inference_engine.planning.request import PlanRequest
 from netfit.inference_engine.planning.storage import Storage, Storages
-from netfit.memory.packing import Block, Packing
+from netfit.inference_engine.planning.weight_layouts import WeightLayout
+from netfit.memory.packing import ArenaBuffer, Packing
 from netfit.units import format_names, format_size
 
 SCHEMA = 1
@@ -24,17 +24,17 @@ class Stage(NamedTuple):
     """One operator, or a chain."""
 
     positions: range
-    paces: Sequence[Pace] = ()
+    schedules: Sequence[RowSchedule] = ()
     """Of a chain's operators."""
 
     def steps(self, graph: Graph) -> range:
         """From the first in which any operator makes a row to the last."""
-        heights = (graph.operators[position].subject.extent.height for position in self.positions)
-        ends = (math.ceil((height - lead) / rate) for height, (rate, lead) in zip(heights, self.paces, strict=True))
-        return range(min(-lead // rate for rate, lead in self.paces) + 1, max(ends) + 1)
+        heights = (graph.operators[position].primary.extent.height for position in self.positions)
+        ends = (math.ceil((height - lead) / rate) for height, (rate, lead) in zip(heights, self.schedules, strict=True))
+        return range(min(-lead // rate for rate, lead in self.schedules) + 1, max(ends) + 1)
 
 
-class Slot(NamedTuple):
+class StreamSlot(NamedTuple):
     """Where a streamed constant is read to."""
 
     position: int
@@ -42,7 +42,7 @@ class Slot(NamedTuple):
     """Among the operator's inputs."""
 
 
-class Parts(NamedTuple):
+class PlanBytes(NamedTuple):
     """Bytes, which add up to the plan's peak."""
 
     weights: int
@@ -53,19 +53,19 @@ class Parts(NamedTuple):
     overhead: int
 
 
-class Fallback(NamedTuple):
+class AlgorithmFallback(NamedTuple):
     """A convolution that does without the method that would be fastest."""
 
     position: int
-    wanted: Method
+    wanted: ConvMethod
     reason: str
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class ExecutionPlan:
     """How a session runs. `peak_bytes`, `error`, `to_dict()` and `str()` are public; the rest is the engine's own."""
 
-    request: Request
+    request: PlanRequest
     graph: Graph
     """For one slice of the batch."""
     batch: int
@@ -75,21 +75,21 @@ class Plan:
     storages: Storages
     rings: Mapping[Storage, int]
     """The rows kept of each storage that lives inside a chain."""
-    blocks: Mapping[Storage | Slot, Block]
+    buffers: Mapping[Storage | StreamSlot, ArenaBuffer]
     """Their lives are counted in stages."""
     packing: Packing
-    holdings: Sequence[Mapping[int, Holding]]
+    weight_layouts: Sequence[Mapping[int, WeightLayout]]
     """For each operator, its constants as they lie in memory."""
-    resident: Mapping[Holding, int]
+    resident: Mapping[WeightLayout, int]
     """The first operator to use each."""
-    methods: Mapping[int, Method]
-    lane_bytes: int
-    parts: Parts
+    methods: Mapping[int, ConvMethod]
+    worker_bytes: int
+    parts: PlanBytes
     host_bytes: int
     """Beside a GPU."""
     seconds: float
     """By the planner's model."""
-    fallbacks: Sequence[Fallback] = ()
+    fallbacks: Sequence[AlgorithmFallback] = ()
     error: float | None = None
     """If fp16 was tried: the largest difference from fp32's outputs, as a share of that output's largest value."""
 
@@ -105,12 +105,12 @@ class Plan:
     @property
     def streamed_bytes(self) -> int:
         """Read from the file for each slice."""
-        slots = (key for key in self.blocks if isinstance(key, Slot))
-        return sum(self.holdings[slot.position][slot.place].tensor.size for slot in slots)
+        slots = (key for key in self.buffers if isinstance(key, StreamSlot))
+        return sum(self.weight_layouts[slot.position][slot.place].tensor.size for slot in slots)
 
     @property
     def chains(self) -> list[Stage]:
-        return [stage for stage in self.stages if stage.paces]
+        return [stage for stage in self.stages if stage.schedules]
 
     def to_dict(self) -> dict[str, Any]:
         operators = self.graph.operators
@@ -144,8 +144,8 @@ class Plan:
         if self.error is not None:
             verdict = "Filters are stored as fp16" if self.request.half else "fp16 was tried and not chosen"
             yield f"{verdict}; outputs differ from fp32's by up to {self.error:.1e} of their largest value."
-        if foreign := [op.kind for op in self.graph.operators if op.flops is None]:
-            yield f"ONNX Runtime runs {format_names(dict.fromkeys(foreign))}."
+        if in_ort := [op.kind for op in self.graph.operators if op.flops is None]:
+            yield f"ONNX Runtime runs {format_names(dict.fromkeys(in_ort))}."
         for phrase in self.graph.unknown:
             yield f"The budget does not cover all: {phrase}."
 
@@ -164,13 +164,13 @@ class Plan:
     def fallback_note(self) -> str:
         if not self.fallbacks:
             return ""
-        lanes = self.request.lanes
-        position, wanted, reason = max(self.fallbacks, key=lambda each: each.wanted.workspace(lanes))
+        workers = self.request.workers
+        position, wanted, reason = max(self.fallbacks, key=lambda each: each.wanted.workspace(workers))
         used, others = self.methods[position], len(self.fallbacks) - 1
         return (
             f"{self.graph.operators[position].name} would be fastest by {wanted.algorithm} with "
-            f"{format_size(wanted.workspace(lanes))} of workspace, which {reason}; it falls back to {used.algorithm} "
-            f"with {format_size(used.workspace(lanes))}{f', and {others} more fall back too' if others else ''}."
+            f"{format_size(wanted.workspace(workers))} of workspace, which {reason}; it falls back to {used.algorithm} "
+            f"with {format_size(used.workspace(workers))}{f', and {others} more fall back too' if others else ''}."
         )
 
     def __str__(self) -> str:

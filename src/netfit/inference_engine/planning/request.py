@@ -27,7 +27,7 @@ class Kernels(StrEnum):
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     """Each of the last five, if set, takes a choice away from the planner."""
 
     budget: int | None
@@ -47,7 +47,7 @@ class Request:
     slice: int | None = None
 
     @property
-    def lanes(self) -> int:
+    def workers(self) -> int:
         """Threads that each have a share of the workspace. Torch has threads of its own."""
         return 1 if self.kernels is Kernels.TORCH else self.threads
 

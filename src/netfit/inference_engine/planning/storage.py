@@ -52,18 +52,18 @@ class Storages:
         return [(op, place) in self._adopted for place in range(len(op.inputs))]
 
     def _place(self, op: Operator, index: int) -> None:
-        victim = next((tensor for tensor in op.may_overwrite() if self._is_spent(tensor, op, index)), None)
+        overwritten = next((tensor for tensor in op.may_overwrite() if self._is_dead(tensor, op, index)), None)
         for tensor in op.outputs:
-            storage = self.of[victim] if victim else Storage(tensor.extent, tensor.dtype.itemsize, index)
-            storage.channels[tensor] = storage.channels[victim] if victim else 0
+            storage = self.of[overwritten] if overwritten else Storage(tensor.extent, tensor.dtype.itemsize, index)
+            storage.channels[tensor] = storage.channels[overwritten] if overwritten else 0
             storage.current = [*(each for each in storage.current if self._last_use[each] > index), tensor]
             self.of[tensor] = storage
         if isinstance(op, Concat) and op.across_channels:
             self._adopt_inputs(op)
 
-    def _is_spent(self, tensor: Tensor, op: Operator, index: int) -> bool:
+    def _is_dead(self, tensor: Tensor, op: Operator, index: int) -> bool:
         """Whether nothing needs the tensor's bytes, but `op` and then only at the place that it is writing."""
-        if tensor not in self.of or tensor.shape != op.subject.shape:
+        if tensor not in self.of or tensor.shape != op.primary.shape:
             return False
         starts = self.of[tensor].channels
         low, high = starts[tensor], starts[tensor] + tensor.extent.channels
@@ -75,7 +75,7 @@ class Storages:
 
     def _adopt_inputs(self, op: Concat) -> None:
         """Move each input that fills its own storage into the result's, so that its maker writes it there."""
-        whole = self.of[op.subject]
+        whole = self.of[op.primary]
         starts = accumulate((tensor.extent.channels for tensor in op.inputs), initial=0)
         for place, (tensor, start) in enumerate(zip(op.inputs, starts, strict=False)):
             part = self.of.get(tensor)

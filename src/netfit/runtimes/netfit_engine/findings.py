@@ -8,13 +8,14 @@ from typing import Any
 
 from netfit.formats import Model
 from netfit.runtimes import Finding, Settings
+from netfit.runtimes.netfit_engine.options import EngineOptions
 from netfit.runtimes.netfit_engine.planned import Planned, plan_for
 from netfit.units import format_size
 
 _MORE = "A larger budget would be faster."
 
 
-def findings(model: Model[Any], settings: Settings, planned: Planned) -> Iterator[Finding]:
+def findings(model: Model[Any], settings: Settings[EngineOptions], planned: Planned) -> Iterator[Finding]:
     plan = planned.plan
     if note := plan.slicing_note():
         yield Finding("slices", note, plan.parts.arena * (plan.batch - plan.samples) // plan.samples)
@@ -24,7 +25,7 @@ def findings(model: Model[Any], settings: Settings, planned: Planned) -> Iterato
     if note := plan.streaming_note():
         yield Finding("streamed-weights", note, plan.streamed_bytes, _MORE)
     if note := plan.fallback_note():
-        wanted = max(each.wanted.workspace(plan.request.lanes) for each in plan.fallbacks)
+        wanted = max(each.wanted.workspace(plan.request.workers) for each in plan.fallbacks)
         yield Finding("workspace-fallback", note, wanted, _MORE)
     size, bound = format_size(plan.packing.size), format_size(plan.packing.lower_bound)
     message = f"Tensors share one arena of {size}, taken at load; no packing of them is under {bound}."

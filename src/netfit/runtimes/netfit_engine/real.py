@@ -9,24 +9,26 @@ import numpy as np
 
 from netfit import formats
 from netfit.formats import Lowering, Model, Weights
-from netfit.inference_engine.precision import made_up
+from netfit.inference_engine.precision import synthetic_input
 from netfit.inference_engine.runner import Runner
 from netfit.runtimes import Settings
+from netfit.runtimes.base import RealRun
+from netfit.runtimes.netfit_engine.options import EngineOptions
 from netfit.runtimes.netfit_engine.planned import plan_for
 
 
-class RealRun:
+class EngineRun(RealRun):
     """The plan that resolved `settings` give, on made-up inputs; weights are random unless the model is ONNX."""
 
-    def __init__(self, model: Model[Any], settings: Settings) -> None:
+    def __init__(self, model: Model[Any], settings: Settings[EngineOptions]) -> None:
         self._model, self._settings = model, settings
         plans = plan_for(model, settings).plans
         self._request, self._inputs = replace(plans[-1].request, may_shed_threads=False), plans[-1].graph.inputs
 
     def load(self) -> None:
         settings = self._settings
-        self._feeds = {name: np.array(made_up(tensor), order="C") for name, tensor in self._inputs.items()}
-        runner = Runner(self._request, settings.precision or "fp32", settings.options["tolerance"])
+        self._feeds = {name: np.array(synthetic_input(tensor), order="C") for name, tensor in self._inputs.items()}
+        runner = Runner(self._request, settings.precision or "fp32", settings.options.tolerance)
         lowered = formats.to_onnx(self._model, Lowering(Weights.RANDOM, settings.input))
         self.program = runner.prepare(lowered, {name: tensor.shape for name, tensor in self._inputs.items()})
 

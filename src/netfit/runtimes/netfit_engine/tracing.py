@@ -6,34 +6,37 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from netfit.bounds import Bounded
-from netfit.inference_engine.planning.plan import Plan, Slot
+from netfit.inference_engine.planning.plan import ExecutionPlan, StreamSlot
 from netfit.memory import HOST, HOST_OUTSIDE, MAIN, OUTSIDE, Buffer, Category, Phase, Pool, Trace
+from netfit.memory.allocator import Allocator
 from netfit.runtimes.netfit_engine.planned import Planned
 
 _USUAL_SHARE, _LEAST_SHARE = 0.7, 0.2
 """Of an allowance, which is an upper bound, the shares taken as its likely figure and as the foot of its range."""
 
 
+@dataclass(frozen=True)
+class _ArenaConfig:
+    size: int
+
+    def create(self) -> Allocator:
+        return _Arena(self.size)
+
+
 @dataclass
-class _Arena:
+class _Arena(Allocator):
     """Holds its whole size from its first use until the plan is freed."""
 
     size: int
     users: int = 0
 
-    @property
-    def reserved(self) -> int:
-        return self.size if self.users else 0
-
-    @property
-    def resident(self) -> int:
-        return self.reserved
-
     def allocate(self, size: int, stream: int = 0) -> None:
         self.users += 1
+        self.reserved = self.size
 
     def release(self, handle: None) -> None:
         self.users -= 1
+        self.reserved = self.size if self.users else 0
 
 
 def _allowance(size: int) -> Bounded:
@@ -59,11 +62,11 @@ def trace_of(planned: Planned) -> Trace:
 
 
 class _Tracer:
-    def __init__(self, trace: Trace, plan: Plan) -> None:
+    def __init__(self, trace: Trace, plan: ExecutionPlan) -> None:
         """Loads the plan. The workspace lies at the arena's end."""
         self.trace, self.plan, parts = trace, plan, plan.parts
-        self.arena = Pool(lambda: _Arena(parts.arena + parts.workspace))
-        small = parts.weights - sum(holding.size for holding in plan.resident)
+        self.arena = Pool(_ArenaConfig(parts.arena + parts.workspace))
+        small = parts.weights - sum(layout.size for layout in plan.resident)
         self.held = [
             trace.alloc(_allowance(parts.overhead), Category.OVERHEAD, None, "the engine and its threads", OUTSIDE),
             *(trace.alloc(each.size, Category.WEIGHTS, layer, "weights") for each, layer in plan.resident.items()),
@@ -76,17 +79,17 @@ class _Tracer:
         """One slice stands for all, since each uses the same bytes."""
         trace, starting = self.trace, defaultdict(list)
         ending: dict[int, list[Buffer]] = defaultdict(list)
-        for key, block in self.plan.blocks.items():
-            starting[block.start].append((key, block))
+        for key, placed in self.plan.buffers.items():
+            starting[placed.start].append((key, placed))
         outputs = trace.alloc(self.plan.parts.outputs, Category.ACTIVATIONS, None, "outputs")
         for stage in range(len(self.plan.stages)):
-            for key, block in starting[stage]:
-                if isinstance(key, Slot):
-                    buffer = trace.alloc(block.size, Category.WEIGHTS, key.position, "streamed weights", self.arena)
+            for key, placed in starting[stage]:
+                if isinstance(key, StreamSlot):
+                    buffer = trace.alloc(placed.size, Category.WEIGHTS, key.position, "streamed weights", self.arena)
                 else:
                     label = "band" if key in self.plan.rings else "output"
-                    buffer = trace.alloc(block.size, Category.ACTIVATIONS, key.first, label, self.arena)
-                ending[block.end].append(buffer)
+                    buffer = trace.alloc(placed.size, Category.ACTIVATIONS, key.first, label, self.arena)
+                ending[placed.end].append(buffer)
             for buffer in ending[stage + 1]:
                 trace.free(buffer)
         trace.free(outputs)

@@ -7,14 +7,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from netfit.inference_engine.graph.operators import Convolution, Fetch, Graph
-from netfit.inference_engine.planning import allowances, speeds
+from netfit.inference_engine.planning import allowances, cost_model
 from netfit.inference_engine.planning.chains import links
-from netfit.inference_engine.planning.holdings import Holding, holdings
-from netfit.inference_engine.planning.methods import SCRATCH_BYTES, Method, Problem, choose_method
-from netfit.inference_engine.planning.plan import Parts, Plan, Slot, Stage
-from netfit.inference_engine.planning.request import Algorithm, Request
+from netfit.inference_engine.planning.methods import SCRATCH_BYTES, ConvMethod, ConvProblem, choose_method
+from netfit.inference_engine.planning.plan import ExecutionPlan, PlanBytes, Stage, StreamSlot
+from netfit.inference_engine.planning.request import Algorithm, PlanRequest
 from netfit.inference_engine.planning.storage import Storage, Storages
-from netfit.memory.packing import Block, aligned, pack
+from netfit.inference_engine.planning.weight_layouts import WeightLayout, weight_layouts
+from netfit.memory.packing import ALIGNMENT, ArenaBuffer, pack
+from netfit.units import round_up
 
 _PARTIAL_BANDS = 0.25
 """A chain's first and last bands are short, and cost this much of a whole one beyond their rows."""
@@ -32,66 +33,68 @@ class Choices(NamedTuple):
     spans: Sequence[Span]
     workspace: float
     """The limit."""
-    streamed: Collection[Holding] = frozenset()
+    streamed: Collection[WeightLayout] = frozenset()
     stored: Collection[int] = frozenset()
     """The convolutions that may keep their filters transformed."""
 
 
-class Drafter:
+class PlanBuilder:
     """For one graph at one slice size."""
 
-    def __init__(self, whole: Graph, request: Request, batch: int, samples: int) -> None:
+    def __init__(self, whole: Graph, request: PlanRequest, batch: int, samples: int) -> None:
         self.request, self.batch, self.samples = request, batch, samples
         self.graph = whole if samples == batch else whole.sliced(samples)
         self.operators = self.graph.operators
         self.storages = Storages(self.operators)
-        self.holdings = [holdings(op, half=request.half) for op in self.operators]
-        every = dict.fromkeys(holding for held in self.holdings for holding in held.values())
-        self.large = [holding for holding in every if not holding.small]
+        self.weight_layouts = [weight_layouts(op, half=request.half) for op in self.operators]
+        every = dict.fromkeys(layout for held in self.weight_layouts for layout in held.values())
+        self.large = [layout for layout in every if not layout.small]
         self.fixed, self._host_bytes = self._fixed_parts(whole, every)
 
-    def _fixed_parts(self, whole: Graph, every: Collection[Holding]) -> tuple[Parts, int]:
+    def _fixed_parts(self, whole: Graph, every: Collection[WeightLayout]) -> tuple[PlanBytes, int]:
         """What no choice changes, on the device and on the host beside it."""
         request, graph = self.request, self.graph
-        weights = sum(each.size for each in every if each.small) + sum(map(allowances.finish_bytes, self.operators))
+        weights = sum(each.size for each in every if each.small) + sum(map(allowances.epilogue_bytes, self.operators))
         kernels, overhead = allowances.kernel_temporaries(graph, request), allowances.device_overhead(request)
-        passing = allowances.reading_temporaries(every, request) + allowances.foreign_temporaries(graph, request)
-        outputs = sum(op.subject.size for op in whole.operators if isinstance(op, Fetch))
+        passing = allowances.reading_temporaries(every, request) + allowances.ort_temporaries(graph, request)
+        outputs = sum(op.primary.size for op in whole.operators if isinstance(op, Fetch))
         host = allowances.host_overhead(graph, request)
         if request.device.is_gpu:
-            return Parts(weights, 0, 0, kernels, 0, overhead), passing + outputs + host
-        return Parts(weights, 0, 0, kernels + passing, outputs, overhead + host), 0
+            return PlanBytes(weights, 0, 0, kernels, 0, overhead), passing + outputs + host
+        return PlanBytes(weights, 0, 0, kernels + passing, outputs, overhead + host), 0
 
-    def method(self, position: int, rows: int, filters: int, limit: float, *, stored: bool = False) -> Method | None:
+    def method(
+        self, position: int, rows: int, filters: int, limit: float, *, stored: bool = False
+    ) -> ConvMethod | None:
         """For `rows` rows and `filters` filters at a time; None for an operator that has no choice of method."""
         op = self.operators[position]
         if not isinstance(op, Convolution) or op.depthwise:
             return None
-        return choose_method(Problem.of(op, rows, filters), self.request, limit, stored=stored)
+        return choose_method(ConvProblem.of(op, rows, filters), self.request, limit, stored=stored)
 
-    def seconds(self, position: int, rows: int, method: Method | None) -> float:
+    def seconds(self, position: int, rows: int, method: ConvMethod | None) -> float:
         """For all of an operator's rows, `rows` at a time."""
-        subject = self.operators[position].subject
-        height = subject.extent.height
+        primary = self.operators[position].primary
+        height = primary.extent.height
         calls = 1 if rows >= height else height / rows + _PARTIAL_BANDS
-        each = method.seconds if method else speeds.other_call(int(subject.elements / calls), self.request.lanes)
+        each = method.seconds if method else cost_model.other_call(int(primary.elements / calls), self.request.workers)
         return calls * each
 
-    def draft(self, choices: Choices) -> Plan:
+    def build(self, choices: Choices) -> ExecutionPlan:
         stages, rings = self._stages(choices.spans)
-        held = [dict(each) for each in self.holdings]
-        methods: dict[int, Method] = {}
-        slots: dict[Storage | Slot, Block] = {}
+        held = [dict(each) for each in self.weight_layouts]
+        methods: dict[int, ConvMethod] = {}
+        slots: dict[Storage | StreamSlot, ArenaBuffer] = {}
         seconds = 0.0
         for number, position, rows, alone in self.calls(stages):
-            for place, holding in held[position].items():
-                if holding in choices.streamed:
-                    held[position][place] = holding.part() if alone else holding
-                    slots[Slot(position, place)] = Block(held[position][place].size, number, number + 1)
-                    seconds += speeds.streaming(
-                        holding.tensor.size, in_pieces=holding.in_pieces, half=self.request.half
+            for place, layout in held[position].items():
+                if layout in choices.streamed:
+                    held[position][place] = layout.part() if alone else layout
+                    slots[StreamSlot(position, place)] = ArenaBuffer(held[position][place].size, number, number + 1)
+                    seconds += cost_model.streaming(
+                        layout.tensor.size, in_pieces=layout.in_pieces, half=self.request.half
                     )
-            channels = self.operators[position].subject.extent.channels
+            channels = self.operators[position].primary.extent.channels
             filters = held[position][1].shape[0] if isinstance(self.operators[position], Convolution) else channels
             method = self.method(position, rows, filters, choices.workspace, stored=position in choices.stored)
             seconds += self.seconds(position, rows, method) * (channels / filters if method else 1)
@@ -99,15 +102,17 @@ class Drafter:
                 methods[position] = method
                 if method.algorithm is Algorithm.WINOGRAD_STORED:
                     held[position][1] = held[position][1].transformed()
-        blocks = self._blocks(stages, rings) | slots
-        return self._plan(stages, rings, blocks, held, methods, seconds)
+        buffers = self._buffers(stages, rings) | slots
+        return self._plan(stages, rings, buffers, held, methods, seconds)
 
     def calls(self, stages: Sequence[Stage]) -> Iterator[tuple[int, int, int, bool]]:
         """For each operator: its stage's number, its position, its rows in one call, and whether it runs alone."""
         for number, stage in enumerate(stages):
             for index, position in enumerate(stage.positions):
-                rows = stage.paces[index].rate if stage.paces else self.operators[position].subject.extent.height
-                yield number, position, rows, not stage.paces
+                rows = (
+                    stage.schedules[index].rate if stage.schedules else self.operators[position].primary.extent.height
+                )
+                yield number, position, rows, not stage.schedules
 
     def _stages(self, spans: Sequence[Span]) -> tuple[list[Stage], dict[Storage, int]]:
         stages = []
@@ -115,14 +120,14 @@ class Drafter:
         for first, last, rate in spans:
             grown = links(self.operators, self.storages, last, rate) if rate else ()
             chain = [link for link in grown if link.position >= first]
-            stages.append(Stage(range(first, last + 1), [link.pace for link in reversed(chain)]))
+            stages.append(Stage(range(first, last + 1), [link.schedule for link in reversed(chain)]))
             rings.update(link.ring for link in chain if link.ring)
         return stages, rings
 
-    def _blocks(self, stages: Sequence[Stage], rings: Mapping[Storage, int]) -> dict[Storage | Slot, Block]:
+    def _buffers(self, stages: Sequence[Stage], rings: Mapping[Storage, int]) -> dict[Storage | StreamSlot, ArenaBuffer]:
         numbers = [number for number, stage in enumerate(stages) for _ in stage.positions]
         return {
-            storage: Block(storage.size(rings.get(storage)), numbers[storage.first], numbers[storage.last] + 1)
+            storage: ArenaBuffer(storage.size(rings.get(storage)), numbers[storage.first], numbers[storage.last] + 1)
             for storage in self.storages.all
         }
 
@@ -130,25 +135,25 @@ class Drafter:
         self,
         stages: Sequence[Stage],
         rings: Mapping[Storage, int],
-        blocks: Mapping[Storage | Slot, Block],
-        held: Sequence[Mapping[int, Holding]],
-        methods: Mapping[int, Method],
+        buffers: Mapping[Storage | StreamSlot, ArenaBuffer],
+        held: Sequence[Mapping[int, WeightLayout]],
+        methods: Mapping[int, ConvMethod],
         seconds: float,
-    ) -> Plan:
-        resident: dict[Holding, int] = {}
+    ) -> ExecutionPlan:
+        resident: dict[WeightLayout, int] = {}
         for position, each in enumerate(held):
-            for place, holding in each.items():
-                if not holding.small and Slot(position, place) not in blocks:
-                    resident.setdefault(holding, position)
-        packing = pack(list(blocks.values()))
-        lane_bytes = aligned(max([SCRATCH_BYTES, *(method.lane_bytes for method in methods.values())]))
+            for place, layout in each.items():
+                if not layout.small and StreamSlot(position, place) not in buffers:
+                    resident.setdefault(layout, position)
+        packing = pack(list(buffers.values()))
+        worker_bytes = round_up(max([SCRATCH_BYTES, *(method.worker_bytes for method in methods.values())]), ALIGNMENT)
         library_bytes = max((method.library_bytes for method in methods.values()), default=0)
         parts = self.fixed._replace(
-            weights=self.fixed.weights + sum(holding.size for holding in resident),
+            weights=self.fixed.weights + sum(layout.size for layout in resident),
             arena=packing.size,
-            workspace=self.request.lanes * lane_bytes + library_bytes,
+            workspace=self.request.workers * worker_bytes + library_bytes,
         )
-        return Plan(
+        return ExecutionPlan(
             request=self.request,
             graph=self.graph,
             batch=self.batch,
@@ -156,12 +161,12 @@ class Drafter:
             stages=stages,
             storages=self.storages,
             rings=rings,
-            blocks=blocks,
+            buffers=buffers,
             packing=packing,
-            holdings=held,
+            weight_layouts=held,
             resident=resident,
             methods=methods,
-            lane_bytes=lane_bytes,
+            worker_bytes=worker_bytes,
             parts=parts,
             host_bytes=self._host_bytes,
             seconds=seconds * math.ceil(self.batch / self.samples),

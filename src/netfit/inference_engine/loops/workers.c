@@ -15,7 +15,7 @@ typedef struct {
     _Atomic count unclaimed, unfinished, dismissed;
     const Job *job;
     count blocks;
-} Team;
+} WorkerPool;
 
 enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 };
 
@@ -62,7 +62,7 @@ static count filter_blocks(const Job *job) {
 
 static void run_block(const Job *job, count index, float *scratch) {
     count across = filter_blocks(job), down = unit_blocks(job), total = units(job), place = index / across;
-    Block block = {.first_unit = place * total / down};
+    WorkItem block = {.first_unit = place * total / down};
     block.units = (place + 1) * total / down - block.first_unit;
     if (job->kind >= DEPTHWISE) {
         run_window(job, block.first_unit, block.units);
@@ -78,12 +78,12 @@ static void run_block(const Job *job, count index, float *scratch) {
 }
 
 /* Run one block if any is unclaimed. The job cannot change between a claim and its end. */
-static int work(Team *team, float *scratch) {
-    count left = atomic_load(&team->unclaimed);
+static int work(WorkerPool *pool, float *scratch) {
+    count left = atomic_load(&pool->unclaimed);
     while (left > 0) {
-        if (atomic_compare_exchange_weak(&team->unclaimed, &left, left - 1)) {
-            run_block(team->job, team->blocks - left, scratch);
-            atomic_fetch_sub(&team->unfinished, 1);
+        if (atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1)) {
+            run_block(pool->job, pool->blocks - left, scratch);
+            atomic_fetch_sub(&pool->unfinished, 1);
             return 1;
         }
     }
@@ -97,18 +97,18 @@ static void rest(count spins) {
     if (spins > SPINS_BEFORE_YIELD) sched_yield();
 }
 
-EXPORT void netfit_run(Team *team, const Job *job, float *scratch) {
-    team->job = job;
-    team->blocks = unit_blocks(job) * filter_blocks(job);
-    atomic_store(&team->unfinished, team->blocks);
-    atomic_store(&team->unclaimed, team->blocks);
-    while (work(team, scratch)) continue;
-    for (count spins = 0; atomic_load(&team->unfinished); spins++) rest(spins);
+EXPORT void netfit_run(WorkerPool *pool, const Job *job, float *scratch) {
+    pool->job = job;
+    pool->blocks = unit_blocks(job) * filter_blocks(job);
+    atomic_store(&pool->unfinished, pool->blocks);
+    atomic_store(&pool->unclaimed, pool->blocks);
+    while (work(pool, scratch)) continue;
+    for (count spins = 0; atomic_load(&pool->unfinished); spins++) rest(spins);
 }
 
-EXPORT void netfit_help(Team *team, float *scratch) {
-    for (count spins = 0; !atomic_load(&team->dismissed); spins++) {
-        if (work(team, scratch)) spins = 0;
+EXPORT void netfit_help(WorkerPool *pool, float *scratch) {
+    for (count spins = 0; !atomic_load(&pool->dismissed); spins++) {
+        if (work(pool, scratch)) spins = 0;
         else rest(spins);
     }
 }

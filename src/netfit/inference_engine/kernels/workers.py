@@ -16,31 +16,31 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 
 
-class Team:
-    """The calling thread is lane 0."""
+class WorkerPool:
+    """The calling thread is worker 0."""
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
-        self._pool = ThreadPoolExecutor(max(lanes - 1, 1), "netfit")
-        self._parked: list[Future[None]] = []
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        self._executor = ThreadPoolExecutor(max(workers - 1, 1), "netfit")
+        self._spinning: list[Future[None]] = []
         self._dismiss: Callable[[], None] | None = None
 
     def each(self, function: Callable[[Item, int], None], items: Iterable[Item]) -> None:
-        """Call `function(item, lane)` for every item, and return when all have ended, even if one fails."""
+        """Call `function(item, worker)` for every item, and return when all have ended, even if one fails."""
         queue = deque(items)
 
-        def work(lane: int) -> None:
+        def work(worker: int) -> None:
             try:
                 with np.errstate(all="ignore"):
                     for item in _drain(queue):
-                        function(item, lane)
+                        function(item, worker)
             finally:
                 queue.clear()
 
-        helping = range(1, min(self.lanes, len(queue)))
+        helping = range(1, min(self.workers, len(queue)))
         if helping:
             self.release()
-        helpers = [self._pool.submit(work, lane) for lane in helping]
+        helpers = [self._executor.submit(work, worker) for worker in helping]
         try:
             work(0)
         finally:
@@ -51,18 +51,18 @@ class Team:
             helper.result()
 
     @property
-    def is_parked(self) -> bool:
+    def is_spinning(self) -> bool:
         return self._dismiss is not None
 
-    def park(self, stay: Callable[[int], None], dismiss: Callable[[], None]) -> None:
-        """Have each helper call `stay(lane)`, which returns after `dismiss` is called."""
+    def spin(self, stay: Callable[[int], None], dismiss: Callable[[], None]) -> None:
+        """Have each helper call `stay(worker)`, which returns after `dismiss` is called."""
         self._dismiss = dismiss
-        self._parked = [self._pool.submit(stay, lane) for lane in range(1, self.lanes)]
+        self._spinning = [self._executor.submit(stay, worker) for worker in range(1, self.workers)]
 
     def release(self) -> None:
         if self._dismiss is not None:
             self._dismiss()
-            wait([helper for helper in self._parked if not helper.cancel()])
+            wait([helper for helper in self._spinning if not helper.cancel()])
             self._dismiss = None
 
 

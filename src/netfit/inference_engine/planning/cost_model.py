@@ -40,21 +40,21 @@ def winograd_step(
     return 36 * product(tiles, filters, channels) + inputs + transform + first_use((36 if stored else 9) * weights)
 
 
-def crowding(working_floats: int, *, gpu: bool) -> float:
+def cache_penalty(working_floats: int, *, gpu: bool) -> float:
     """How much longer a block takes for pushing everything else out of the caches."""
     return 1 if gpu else 1 + working_floats / _NEAR_FLOATS / 50
 
 
-def blocks(count: int, each: float, lanes: int, *, compiled: bool, gpu: bool) -> float:
+def blocks(count: int, each: float, workers: int, *, compiled: bool, gpu: bool) -> float:
     """Blocks shared among threads, with the Python that starts them."""
     if gpu:
         return count * (each / 100 + 200e-6)
-    return -(-count // lanes) * each + (5e-6 if compiled else 50e-6 * (count + 1))
+    return -(-count // workers) * each + (5e-6 if compiled else 50e-6 * (count + 1))
 
 
-def other_call(elements: int, lanes: int) -> float:
+def other_call(elements: int, workers: int) -> float:
     """One call of any other kernel."""
-    return 15e-6 + _NANO * 0.5 * elements / lanes
+    return 15e-6 + _NANO * 0.5 * elements / workers
 
 
 def streaming(size: int, *, in_pieces: bool, half: bool) -> float:
