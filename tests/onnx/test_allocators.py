@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netfit.memory.heap import Heap, Pins
+from netfit.memory.heap import Heap, PinOdds
 from netfit.memory.ort_arena import Arena, Pattern
 from netfit.units import KIB, MIB
 
@@ -75,7 +75,7 @@ def test_a_pinned_hole_does_not_serve_its_own_size_until_it_is_unpinned():
     heap = Heap()
     cycle(heap, 4 * MIB)
     for _ in range(3):
-        cycle(heap, 3 * MIB, Pins(1, 1))
+        cycle(heap, 3 * MIB, PinOdds(1, 1))
     assert heap.resident == 9 * MIB
     heap.unpin(1, odds=1)
     assert heap.resident < MIB
@@ -84,7 +84,7 @@ def test_a_pinned_hole_does_not_serve_its_own_size_until_it_is_unpinned():
 @given(st.lists(st.integers(-5, 3 * MIB), max_size=60), st.booleans())
 def test_live_blocks_never_overlap_and_are_resident(script, in_arena):
     heap, live = Heap(), []
-    allocator = Arena(lambda size: heap.allocate(size, Pins(0.5, 0.5))) if in_arena else heap
+    allocator = Arena(lambda size: heap.allocate(size, PinOdds(0.5, 0.5))) if in_arena else heap
     for size in script:
         if size > 0:
             live.append((allocator.allocate(size), size))

@@ -10,9 +10,8 @@ import onnxruntime
 import pytest
 
 from netfit.analysis.job import prepare
-from netfit.runtimes.ort.options import LEVELS
-from netfit.runtimes.ort.real import session_options
-from netfit.runtimes.ort.session import Session
+from netfit.runtimes.ort.options import LEVELS, session_lines
+from netfit.runtimes.ort.session import SessionReplay
 from tests.onnx import graphs
 from tests.onnx.graphs import make, save
 
@@ -64,6 +63,12 @@ def statically_quantised():
     )
 
 
+def session_options(settings):
+    scope = {}
+    exec("\n".join(session_lines(settings, "")[:-1]), scope)
+    return scope["options"]
+
+
 def kinds(names):
     return Counter(re.sub("^(Nchwc|Fused)", "", name) for name in names)
 
@@ -83,7 +88,7 @@ def test_the_optimised_graph_has_the_real_one_s_nodes(tmp_path, build, spec, lev
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     onnxruntime.InferenceSession(str(path), options)
     real = kinds(node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node)
-    assert kinds(step.op.kind for step in Session(job.model, job.settings).programs[0].steps) == real
+    assert kinds(step.op.kind for step in SessionReplay(job.model, job.settings).programs[0].steps) == real
 
 
 @pytest.mark.parametrize("options", [{}, {"enable_mem_pattern": False}, {"graph_optimization_level": "basic"}])
@@ -100,4 +105,4 @@ def test_the_arena_takes_the_regions_that_the_real_one_logs(tmp_path, capfd, opt
     finally:
         onnxruntime.set_default_logger_severity(2)
     logged = [int(size) for size in re.findall(r"Extended allocation by (\d+)", capfd.readouterr().err)]
-    assert Session(job.model, job.settings).arena.regions == logged
+    assert SessionReplay(job.model, job.settings).arena.regions == logged

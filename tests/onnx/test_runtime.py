@@ -10,7 +10,6 @@ from netfit import SettingError, formats
 from netfit.analysis.estimate import Estimate
 from netfit.analysis.job import prepare
 from netfit.formats import Lowering, Model, Weights
-from netfit.runtimes.ort.real import RealRun
 from netfit.units import MIB
 from tests.onnx import graphs
 from tests.onnx.graphs import make, save
@@ -169,9 +168,9 @@ def test_a_real_run_goes_through_each_input(tmp_path, monkeypatch):
     job = prepare(save(tmp_path, graphs.transformer()), input=(5,), options={"input_shapes": "9,2x7"})
     fed, run = [], onnxruntime.InferenceSession.run
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *given: fed.append(run(*given)[0].shape[:2]))
-    real = RealRun(job.model, job.settings)
+    real = job.runtime.real_run(job.model, job.settings)
     real.load()
-    for _ in range(real.runs):
+    for _ in range(real.warm_up_runs):
         real.step()
     assert fed == [(1, 5)] * 3 + [(1, 9)] * 2 + [(2, 7)] * 2
 
@@ -179,7 +178,7 @@ def test_a_real_run_goes_through_each_input(tmp_path, monkeypatch):
 def test_a_model_that_onnx_runtime_refuses_is_reported_with_the_cause(tmp_path):
     job = prepare(save(tmp_path, make("(float[N, 3] x) => (float[N, 3] y) { y = local.Odd(x) }")))
     with pytest.raises(netfit.FileError, match=r"could not load it \(Fatal error: local:Odd.* registered"):
-        RealRun(job.model, job.settings).load()
+        job.runtime.real_run(job.model, job.settings).load()
 
 
 @pytest.mark.parametrize("name", ["inception_v3_299", "resnet18_224", "unet_256"])

@@ -8,8 +8,10 @@ from __future__ import annotations
 import random
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from netfit.memory.allocator import Allocator
 from netfit.units import round_up
 
 _PAGE = 4096
@@ -19,16 +21,17 @@ _PIN = 32
 _TOP_PAD = 128 << 10
 _FIRST_THRESHOLD, _LAST_THRESHOLD = 128 << 10, 32 << 20
 _MAPPINGS = 1 << 200  # Mappings go downwards from here, far above any heap.
+_OUTCOMES = 3
 
 
-class Pins(NamedTuple):
+class PinOdds(NamedTuple):
     """The odds that something small settles just before an aligned block, and just after it."""
 
     before: float
     after: float
 
 
-class Gaps:
+class FreeList:
     """Free ranges of addresses. Neighbours merge, and a request takes the smallest that serves, then the lowest."""
 
     def __init__(self) -> None:
@@ -68,7 +71,7 @@ class Gaps:
 class Heap:
     """A block is mapped and returned to the system if it is past a threshold, which rises as such blocks are freed.
 
-    An aligned block leaves a few spare bytes at each end. Small allocations that settle there keep the block from
+    An aligned block leaves a few free_list bytes at each end. Small allocations that settle there keep the block from
     merging with its neighbours once it is freed, and the hole is then just too small for a block of the same size.
     Whether they do is chance: the caller gives the odds, and `seed` picks one outcome.
     """
@@ -76,7 +79,7 @@ class Heap:
     def __init__(self, seed: int = 0) -> None:
         self.reserved = self.resident = 0
         self._chance = random.Random(seed)
-        self._gaps = Gaps()
+        self._free = FreeList()
         self._top = self._end = 0
         self._lowest_mapping = _MAPPINGS
         self._threshold = self._trim_threshold = _FIRST_THRESHOLD
@@ -85,15 +88,15 @@ class Heap:
         self._touched: list[int] = []
         """The starts and ends of the resident ranges, in order."""
 
-    def allocate(self, size: int, pins: Pins | None = None, owner: int | None = None) -> int:
+    def allocate(self, size: int, pins: PinOdds | None = None, owner: int | None = None) -> int:
         """The address of a block that nothing has written to yet. With `pins`, the block is an aligned one.
 
         `owner` names the records that settle beside it, for `unpin`.
         """
         size = round_up(size, _HEADER) + _HEADER + (_ALIGNMENT_ROOM if pins else 0)
-        if gap := self._gaps.take(size):
+        if gap := self._free.take(size):
             start = gap[0]
-            self._gaps.give(start + size, start + gap[1])
+            self._free.give(start + size, start + gap[1])
         elif size >= self._threshold and self._top + size > self._end:
             return self._map(round_up(size, _PAGE))
         else:
@@ -128,14 +131,16 @@ class Heap:
 
     def _give_back(self, start: int, end: int) -> None:
         if end == self._top:
-            self._top = self._gaps.take_before(start)
+            self._top = self._free.take_before(start)
             if self._end - self._top >= self._trim_threshold:
                 self._move_end(self._top + _TOP_PAD)
         else:
-            self._gaps.give(start, end)
+            self._free.give(start, end)
 
-    def touch(self, start: int, size: int) -> None:
+    def touch(self, start: int, size: int) -> int:
+        """Write to a range, which makes it resident; return its start."""
         self._mark(start, start + size, resident=True)
+        return start
 
     def _map(self, size: int) -> int:
         start = self._lowest_mapping = self._lowest_mapping - size
@@ -155,3 +160,29 @@ class Heap:
         inner = [start] * (first % 2) + edges[first:last] + [end] * (last % 2)
         self.resident += (end - start) * resident - (sum(inner[1::2]) - sum(inner[::2]))
         edges[first:last] = [start] * (first % 2 != resident) + [end] * (last % 2 != resident)
+
+
+@dataclass(frozen=True)
+class MeanHeap:
+    """The mean of several outcomes of a `Heap`, for a pool of aligned blocks that are written in full."""
+
+    pins: PinOdds
+
+    def create(self) -> Allocator:
+        return _MeanHeap(self.pins, [Heap(seed) for seed in range(_OUTCOMES)])
+
+
+@dataclass
+class _MeanHeap(Allocator):
+    pins: PinOdds
+    heaps: list[Heap]
+
+    def allocate(self, size: int, stream: int = 0) -> list[int]:
+        starts = [heap.touch(heap.allocate(size, self.pins), size) for heap in self.heaps]
+        self.reserved = sum(heap.resident for heap in self.heaps) // _OUTCOMES
+        return starts
+
+    def release(self, handle: list[int]) -> None:
+        for heap, start in zip(self.heaps, handle, strict=True):
+            heap.release(start)
+        self.reserved = sum(heap.resident for heap in self.heaps) // _OUTCOMES

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from netfit.memory.heap import Gaps
+from netfit.memory.heap import FreeList
 from netfit.units import round_up
 
 GRANULE = 256
@@ -24,7 +24,7 @@ class Arena:
     def __init__(self, extend: Callable[[int], int], *, doubling: bool = True, limit: int | None = None) -> None:
         self._extend, self._doubling, self._limit = extend, doubling, limit
         self._next_region = _FIRST_REGION
-        self._gaps = Gaps()
+        self._free = FreeList()
         self._chunks: dict[int, int] = {}
         self.regions: list[int] = []
         self.reserved = 0
@@ -32,15 +32,15 @@ class Arena:
 
     def allocate(self, size: int) -> int:
         size = round_up(size, GRANULE)
-        start, length = self._gaps.take(size) or self._grow(size)
+        start, length = self._free.take(size) or self._grow(size)
         if length >= 2 * size or length - size >= _MOST_DEAD_BYTES:
-            self._gaps.give(start + size, start + length)
+            self._free.give(start + size, start + length)
             length = size
         self._chunks[start] = start + length
         return start
 
     def release(self, start: int) -> None:
-        self._gaps.give(start, self._chunks.pop(start))
+        self._free.give(start, self._chunks.pop(start))
 
     def _grow(self, size: int) -> tuple[int, int]:
         region = self._doubled(size) if self._doubling else size
@@ -68,13 +68,13 @@ class Pattern:
     def __init__(self) -> None:
         self.size = 0
         self.offsets: dict[Hashable, int] = {}
-        self._gaps = Gaps()
+        self._free = FreeList()
 
     def place(self, key: Hashable, size: int) -> None:
         size = round_up(size, GRANULE)
-        start, length = self._gaps.take(size) or (self._gaps.take_before(self.size), size)
-        self._gaps.give(start + size, start + length)
+        start, length = self._free.take(size) or (self._free.take_before(self.size), size)
+        self._free.give(start + size, start + length)
         self.offsets[key], self.size = start, max(self.size, start + size)
 
     def vacate(self, key: Hashable, size: int) -> None:
-        self._gaps.give(self.offsets[key], self.offsets[key] + round_up(size, GRANULE))
+        self._free.give(self.offsets[key], self.offsets[key] + round_up(size, GRANULE))

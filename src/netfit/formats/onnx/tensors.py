@@ -15,7 +15,7 @@ from netfit import limits
 from netfit.errors import FileError
 from netfit.formats.detect import refuse_wrong_weights
 from netfit.formats.onnx.skeleton import ENCODED_AT, INLINE_BYTES, RAW_AT
-from netfit.formats.onnx.weights import Array, Weight, WeightFile, computed
+from netfit.formats.onnx.weights import Array, WeightFile, computed
 
 EXTERNAL = "external"
 """The key in a tensor's `meta` that is true if its values lie in a file beside the model."""
@@ -52,9 +52,8 @@ class TensorReader:
         if not proto.data_type or proto.data_type not in set(ir.DataType):
             raise self._damaged(proto, f"has the unknown element type {proto.data_type}")
         shape = tuple(proto.dims)
-        if len(shape) > limits.RANK or not all(0 <= size <= limits.DIMENSION for size in shape):
-            raise self._damaged(proto, "has an impossible shape")
-        if math.prod(size or 1 for size in shape) > limits.SIZE_BYTES >> 4:
+        possible = len(shape) <= limits.RANK and all(0 <= size <= limits.DIMENSION for size in shape)
+        if not possible or math.prod(size or 1 for size in shape) > limits.SIZE_BYTES >> 4:
             raise self._damaged(proto, "has an impossible shape")
         return ir.DataType(proto.data_type), shape
 
@@ -70,7 +69,7 @@ class TensorReader:
         else:
             packed = file.region(start, (end - start,), ir.DataType.UINT8)
             weight = computed(shape, lambda raw: ir.PackedTensor(raw, dtype, shape=shape).numpy(), packed, dtype=dtype)
-        return weight if end - start > INLINE_BYTES else _loaded(weight)
+        return weight if end - start > INLINE_BYTES else ir.Tensor(weight.numpy(), weight.dtype)
 
     def _decode(self, message: Array) -> Array:
         try:
@@ -122,7 +121,3 @@ class TensorReader:
 def byte_size(dtype: ir.DataType, shape: tuple[int, ...]) -> int:
     """A string counts as the 32 bytes of its record in C++."""
     return -(-math.prod(shape) * (256 if dtype == ir.DataType.STRING else dtype.bitwidth) // 8)
-
-
-def _loaded(weight: Weight) -> ir.TensorProtocol:
-    return ir.Tensor(weight.numpy(), weight.dtype)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from netfit.errors import FileError
 from netfit.formats.model import Lowering, Model, Weights
-from netfit.formats.text import unreadable
+from netfit.text import unreadable
 
 Array: TypeAlias = NDArray[Any]
 

@@ -6,14 +6,14 @@ import math
 
 import onnx_ir as ir
 
-from netfit.runtimes.ort.building import is_foldable
-from netfit.runtimes.ort.graph import Graph, Op, Sized, Tensor
+from netfit.runtimes.ort.graph import Graph, Op, ShapeInfo, Tensor
+from netfit.runtimes.ort.importer import is_foldable
+from netfit.runtimes.ort.loading import Form
 
 _MOVES = {
     *("Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Shape", "Slice", "Split", "Squeeze"),
     *("Tile", "Transpose", "Unsqueeze", "MatMulNBits"),
 }
-FOLDED = "folded weights"
 
 
 def optimise(graph: Graph) -> None:
@@ -35,7 +35,7 @@ def widen_halves(graph: Graph) -> None:
         for tensor in op.inputs:
             if tensor.dtype == ir.DataType.FLOAT16 and tensor in graph.weights and tensor not in widened:
                 widened[tensor] = tensor.like(dtype=ir.DataType.FLOAT)
-                graph.add_weight(widened[tensor], op.layer, "weights widened to float32", [(tensor.size, True)])
+                graph.add_weight(widened[tensor], op.layer, Form.WIDENED, [(tensor.size, True)])
         graph.rewire(op, [widened.get(tensor, tensor) for tensor in op.inputs])
         for tensor in op.outputs:
             if tensor.dtype == ir.DataType.FLOAT16 and not tensor.is_output:
@@ -61,7 +61,7 @@ def _fold_constants(graph: Graph) -> None:
         if op.output.constant and is_foldable(op):
             copies = [(tensor.size, True) for tensor in op.inputs if op.kind != "Shape"]
             for tensor in op.outputs:
-                graph.add_weight(tensor, op.layer, FOLDED, copies)
+                graph.add_weight(tensor, op.layer, Form.FOLDED, copies)
             graph.remove(op)
     graph.sweep()
 
@@ -73,9 +73,9 @@ def _fold_into_convolutions(graph: Graph) -> None:
             data, kernel = conv.inputs[:2]
             if follower.kind != "Add":
                 kernel = graph.add_weight(
-                    kernel.like(), conv.layer, FOLDED, [(kernel.size, True), (kernel.size, False)]
+                    kernel.like(), conv.layer, Form.FOLDED, [(kernel.size, True), (kernel.size, False)]
                 )
-            graph.rewire(conv, [data, kernel, graph.add_weight(kernel.like(kernel.shape[:1]), conv.layer, FOLDED)])
+            graph.rewire(conv, [data, kernel, graph.add_weight(kernel.like(kernel.shape[:1]), conv.layer, Form.FOLDED)])
             graph.absorb(conv, follower)
     graph.sweep()
 
@@ -107,7 +107,7 @@ def _fuse_matmul_add(graph: Graph) -> None:
     for product in graph.visit("MatMul"):
         add = product.output.only_user("Add")
         left, right = product.inputs[0], product.inputs[-1]
-        if add and len(right.shape) == 2 and (len(left.shape) == 2 or left.sized is Sized.FIXED):
+        if add and len(right.shape) == 2 and (len(left.shape) == 2 or left.sized is ShapeInfo.FIXED):
             bias = add.other(product.output)
             if bias is not product.output and len(bias.shape) <= 2 and add.output.shape == product.output.shape:
                 graph.fuse("Gemm", [product, add], [left, right, bias])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from netfit.runtimes.ort.graph import Graph, Op, Sized, Tensor
+from netfit.runtimes.ort.graph import Graph, Op, ShapeInfo, Tensor
 
 _ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "LeakyRelu", "HardSigmoid")
 _QUANTISED = {
@@ -103,7 +103,7 @@ def _fuse_skip_norms(graph: Graph) -> None:
     for add in graph.visit("Add"):
         norm = add.output.only_user("LayerNormalization")
         alike = all(tensor.shape == add.output.shape for tensor in add.inputs) and len(add.output.shape) == 3
-        if not norm or not alike or norm.inputs[0] is not add.output or add.output.sized is Sized.HIDDEN:
+        if not norm or not alike or norm.inputs[0] is not add.output or add.output.sized is ShapeInfo.HIDDEN:
             continue
         makers = (tensor.made_by("Add") for tensor in add.inputs if tensor.only_user("Add"))
         biased = [maker for maker in makers if maker and any(len(tensor.shape) == 1 for tensor in maker.inputs)]

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from netfit.formats import Model
-from netfit.memory import Category, Phase, Timeline
+from netfit.memory import Category, Phase, Timeline, Trace
 from netfit.runtimes import Finding
 from netfit.runtimes.ort.options import AS_REQUESTED, LEVELS, NO_PACKING
-from netfit.runtimes.ort.process import resident_after
-from netfit.runtimes.ort.session import Session
+from netfit.runtimes.ort.process import HostProcess
+from netfit.runtimes.ort.session import SessionReplay
 from netfit.units import MIB, format_names, format_size, format_value
 
 _NOTABLE = 0.03
 """The share of the peak below which a finding is left out."""
 
 
-def _peak(timeline: Timeline) -> int:
-    return timeline.peak.likely
-
-
 class Findings:
-    def __init__(self, model: Model[Any], session: Session, timeline: Timeline) -> None:
+    """Iterating over it gives the findings of one replay."""
+
+    def __init__(self, model: Model[Any], session: SessionReplay, timeline: Timeline) -> None:
         self._model, self._session, self._timeline = model, session, timeline
         self._load, self._first = timeline.phases[Phase.LOAD], timeline.phases[Phase.FIRST_RUN]
 
@@ -62,14 +60,14 @@ class Findings:
             f"{format_size(spike)} back. New forms of a weight are made while the old are still held: {parts}."
         )
         cures = [("graph_optimization_level", LEVELS[2]), (NO_PACKING, True)]
-        advice = self._advice(cures, lambda other: other.phases[Phase.LOAD].peak.process)
+        advice = self._advice(cures, Phase.LOAD)
         return Finding("load-peak", message, spike, advice, replaces=["load-peak"])
 
     def _heap_holes(self, slack: int) -> Finding:
         events = self._session.programs[0].loading
         graph = self._session.programs[0].graph
         live = sum(weight.size for weight in graph.weights if weight not in graph.loading.unread)
-        ends = [slack, *(max(resident_after(events, odds=odds) - live, 0) for odds in (0, 1))]
+        ends = [slack, *(max(HostProcess(Trace(), 0, odds=odds).load(events) - live, 0) for odds in (0, 1))]
         message = (
             f"Loading leaves {format_size(slack)} of freed copies of the weights in the heap, "
             "which malloc does not return to the system."
@@ -123,14 +121,16 @@ class Findings:
         advice = f"Run the largest input first, or pad inputs to a few sizes. {self._advice(cures)}".strip()
         return Finding("shape-growth", message, ends[-1] - ends[0], advice, steps, ["later-growth"])
 
-    def _advice(self, cures: Sequence[tuple[str, Any]], level: Callable[[Timeline], int] = _peak) -> str:
-        settings, now, savings = self._session.settings, level(self._timeline), []
+    def _advice(self, cures: Sequence[tuple[str, Any]], phase: Phase | None = None) -> str:
+        """The cures that lower the peak of `phase`, or of the whole process, by enough to mention."""
+
+        def peak(timeline: Timeline) -> int:
+            return timeline.phases[phase or timeline.peak_phase].peak.process
+
+        settings, now, savings = self._session.settings, peak(self._timeline), []
         for name, value in cures:
-            if settings.options[name] != value:
-                other = Session(self._model, settings.changed({name: value}))
-                saved = now - level(Timeline(other.trace))
-                if saved >= _NOTABLE * now:
-                    savings.append(
-                        f"{name}={int(value) if isinstance(value, bool) else value} saves {format_size(saved)}"
-                    )
+            changed = settings.changed({name: value})
+            saved = changed != settings and now - peak(Timeline(SessionReplay(self._model, changed).trace))
+            if saved >= _NOTABLE * now:
+                savings.append(f"{name}={int(value) if isinstance(value, bool) else value} saves {format_size(saved)}")
         return f"Setting {'; '.join(savings)}." if savings else ""

@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from netfit.formats.onnx.tensors import byte_size
 from netfit.formats.onnx.weights import Array
-from netfit.runtimes.ort.loading import Loading
+from netfit.runtimes.ort.loading import Form, Loading
 from netfit.shapes import Shape
 
 
-class Sized(IntEnum):
+class ShapeInfo(IntEnum):
     """How much of a tensor's shape ONNX Runtime knows before it runs."""
 
     FIXED = 0
@@ -28,7 +28,7 @@ class Sized(IntEnum):
 class Tensor:
     shape: Shape
     dtype: ir.DataType
-    sized: Sized = Sized.FIXED
+    sized: ShapeInfo = ShapeInfo.FIXED
     constant: bool = False
     is_output: bool = False
     values: Array | None = None
@@ -128,11 +128,11 @@ class Graph:
             self.rewire(user, [source if tensor is op.output else tensor for tensor in user.inputs])
         self.remove(op)
 
-    def add_weight(self, weight: Tensor, layer: int, label: str, copies: Sequence[tuple[int, bool]] = ()) -> Tensor:
+    def add_weight(self, weight: Tensor, layer: int, form: Form, copies: Sequence[tuple[int, bool]] = ()) -> Tensor:
         """A weight made while loading, by way of `copies`: the size of each, and whether it is aligned."""
         weight.constant = True
         self.weights[weight] = layer
-        self.loading.derive(weight, weight.size, layer, label, copies)
+        self.loading.derive(weight, weight.size, layer, form, copies)
         return weight
 
     def sweep(self, among: Iterable[Tensor] | None = None) -> None:

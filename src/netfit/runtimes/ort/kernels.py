@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 from netfit.bounds import Bounded
 from netfit.devices import Device, cudnn
 from netfit.runtimes.ort.graph import Graph, Op, Tensor
+from netfit.runtimes.ort.loading import Form
 from netfit.units import round_up
-
-PACKED = "packed weights"
 
 _PANEL = 16  # MLAS packs a matrix in panels of this many columns.
 _CONV_SEGMENT = 64 << 10  # MLAS_CONV_WORKING_BUFFER_SIZE_PER_THREAD floats.
@@ -29,7 +28,7 @@ def pack_weights(graph: Graph) -> None:
             matrices = [tensor for tensor in matrices[:1] if len(tensor.shape) == 2]
         for tensor in matrices:
             graph.loading.page_in(tensor)
-        packed = {tensor: graph.add_weight(_packed(op, tensor), op.layer, PACKED) for tensor in matrices}
+        packed = {tensor: graph.add_weight(_packed(op, tensor), op.layer, Form.PACKED) for tensor in matrices}
         graph.rewire(op, [packed.get(tensor, tensor) for tensor in op.inputs])
         graph.sweep(matrices)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from netfit.devices.context import Stack, context_cost
 from netfit.formats import Model
-from netfit.runtimes import Harm, Knob, Scale, Settings, Step
+from netfit.runtimes import Harm, Knob, Scale, Step
 from netfit.runtimes.onnx_scales import OnnxScales
-from netfit.runtimes.ort.options import AS_REQUESTED, LEVELS, NO_PACKING
+from netfit.runtimes.ort.options import AS_REQUESTED, LEVELS, NO_PACKING, OrtSettings
 from netfit.runtimes.size_knobs import batch_knob, input_knob
 from netfit.units import MIB
 
@@ -26,14 +26,12 @@ _CUDA_SWITCHES = {"cudnn_conv_algo_search": ("DEFAULT", "much slower convolution
 _LEVEL_COSTS = ("much slower: no optimisation", "slower: few fused kernels", "slower convolutions on x86")
 
 
-def knobs(model: Model[Any], settings: Settings) -> list[Knob]:
-    gpu, options = settings.device.is_gpu, settings.options
-    switches = _SWITCHES | (_CUDA_SWITCHES if gpu else _CPU_SWITCHES)
+def knobs(model: Model[Any], settings: OrtSettings) -> list[Knob]:
+    gpu, present = settings.device.is_gpu, settings.options.to_dict()
     found = [_limit(settings)] if gpu else []
-    for name, (value, cost) in switches.items():
-        found.append(
-            Knob(name, options[name], [Step(value, {name: value}, Harm.TIME, cost)] * (options[name] != value))
-        )
+    for name, (value, cost) in (_SWITCHES | (_CUDA_SWITCHES if gpu else _CPU_SWITCHES)).items():
+        if present[name] != value:
+            found.append(Knob(name, present[name], [Step(value, {name: value}, Harm.TIME, cost)]))
     found.append(_level(settings))
     for scale in scales(model, settings, smaller_only=True):
         found.append(batch_knob(scale) if scale.name == "batch" else input_knob(scale, _INPUT_STEPS, ordered=False))
@@ -42,23 +40,23 @@ def knobs(model: Model[Any], settings: Settings) -> list[Knob]:
     return [knob for knob in found if knob.steps]
 
 
-def scales(model: Model[Any], settings: Settings, *, smaller_only: bool = False) -> list[Scale]:
-    sizes = OnnxScales(model, settings, tuple(settings.options.get("bound", {}).items()))
-    found = [sizes.batch(), None if "input_shapes" in settings.options else sizes.input(smaller_only=smaller_only)]
+def scales(model: Model[Any], settings: OrtSettings, *, smaller_only: bool = False) -> list[Scale]:
+    sizes = OnnxScales(model, settings, settings.options.bounds)
+    found = [sizes.batch(), None if settings.options.input_shapes else sizes.input(smaller_only=smaller_only)]
     return [scale for scale in found if scale]
 
 
-def _limit(settings: Settings) -> Knob:
+def _limit(settings: OrtSettings) -> Knob:
     """A limit cuts the arena's last doubling down to what is left."""
-    present = settings.options.get("gpu_mem_limit")
+    present = settings.options.gpu_mem_limit
     room = ((settings.budget or 0) - context_cost(settings.device, Stack.CUDNN).high) * 9 // 10 // MIB * MIB
     useful = room > 0 and (present is None or room < present)
     step = Step(room, {"gpu_mem_limit": room}, Harm.NOTHING, "nothing, unless a larger input comes")
     return Knob("gpu_mem_limit", present, [step] * useful)
 
 
-def _level(settings: Settings) -> Knob:
+def _level(settings: OrtSettings) -> Knob:
     name = "graph_optimization_level"
-    below = range(min(LEVELS.index(settings.options[name]), 2 if settings.device.is_gpu else 3))
+    below = range(min(settings.options.level, 2 if settings.device.is_gpu else 3))
     steps = [Step(LEVELS[level], {name: LEVELS[level]}, Harm.TIME, _LEVEL_COSTS[level]) for level in reversed(below)]
-    return Knob(name, settings.options[name], steps)
+    return Knob(name, settings.options.graph_optimization_level, steps)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from netfit.errors import SettingError
 from netfit.formats.onnx.shapes import ANY
-from netfit.runtimes import Option, Settings
+from netfit.runtimes import Options, Settings, option
+from netfit.runtimes.onnx_source import Frozen
 from netfit.runtimes.options import Parser, choice, count, flag, size
 from netfit.shapes import InputSpec, Shape, parse_input, parse_shape
 
@@ -55,70 +57,80 @@ def _shapes(value: Any, name: str) -> tuple[InputSpec, ...]:
 
 _LEVEL_WORDS = {"0": 0, "disable": 0, "none": 0, "1": 1, "basic": 1, "2": 2, "extended": 2, "3": 3, "99": 3, "all": 3}
 _LEVEL_WORDS |= {"layout": 3, "ort_enable_layout": 3}
+_level = _named(LEVELS, {word: LEVELS[level] for word, level in _LEVEL_WORDS.items()})
+_strategy = _named(STRATEGIES, {"0": DOUBLING, "1": AS_REQUESTED})
 
-SHARED = (
-    Option("enable_mem_pattern", flag, "Place a run's tensors in one block from the second run of a shape on.", True),
-    Option(
-        "arena_extend_strategy",
-        _named(STRATEGIES, {"0": DOUBLING, "1": AS_REQUESTED}),
-        "How the arena grows: kNextPowerOfTwo or kSameAsRequested.",
-        DOUBLING,
-    ),
-    Option(
-        "graph_optimization_level",
-        _named(LEVELS, {word: LEVELS[level] for word, level in _LEVEL_WORDS.items()}),
-        "ORT_DISABLE_ALL, ORT_ENABLE_BASIC, ORT_ENABLE_EXTENDED or ORT_ENABLE_ALL.",
-        LEVELS[-1],
-    ),
-    Option("enable_cpu_mem_arena", flag, "Take tensors from an arena on the CPU, not from malloc.", True),
-    Option(NO_PACKING, flag, "Leave matrices as they are stored, on the CPU.", False),
-    Option("intra_op_num_threads", count(0), "Threads of one kernel. 0, ONNX Runtime's default, is counted as 4.", 0),
-    Option("input_shapes", _shapes, "Further inputs that the session runs, in order, such as 416x416,608x608."),
-    Option("bound", _bounds, "The most that a size which depends on the data can be: N, or NAME:N,NAME:SHAPE."),
-)
-CUDA_DEFAULTS = {"cudnn_conv_algo_search": "EXHAUSTIVE"}
-CUDA = (
-    Option("gpu_mem_limit", size, "The most that the arena may take on the GPU."),
-    Option(
-        "cudnn_conv_algo_search",
+
+@dataclass(frozen=True)
+class OrtOptions(Options):
+    """Those of `SessionOptions`, of the CUDA provider, and netfit's own for describing a job."""
+
+    enable_mem_pattern: bool = option(
+        flag, "Place a run's tensors in one block from the second run of a shape on.", True
+    )
+    arena_extend_strategy: str = option(
+        _strategy, "How the arena grows: kNextPowerOfTwo or kSameAsRequested.", DOUBLING
+    )
+    graph_optimization_level: str = option(
+        _level, "ORT_DISABLE_ALL, ORT_ENABLE_BASIC, ORT_ENABLE_EXTENDED or ORT_ENABLE_ALL.", LEVELS[-1]
+    )
+    enable_cpu_mem_arena: bool = option(flag, "Take tensors from an arena on the CPU, not from malloc.", True)
+    disable_prepacking: bool = option(flag, "Leave matrices as they are stored, on the CPU.", False, name=NO_PACKING)
+    intra_op_num_threads: int = option(
+        count(0), "Threads of one kernel. 0, ONNX Runtime's default, is counted as 4.", 0
+    )
+    input_shapes: tuple[InputSpec, ...] | None = option(
+        _shapes, "Further inputs that the session runs, in order, such as 416x416,608x608."
+    )
+    bound: Mapping[str, Shape] | None = option(
+        _bounds, "The most that a size which depends on the data can be: N, or NAME:N,NAME:SHAPE."
+    )
+    gpu_mem_limit: int | None = option(size, "The most that the arena may take on the GPU.")
+    cudnn_conv_algo_search: str | None = option(
         choice("EXHAUSTIVE", "HEURISTIC", "DEFAULT"),
         "How cuDNN's algorithms are chosen: EXHAUSTIVE (the default), HEURISTIC or DEFAULT.",
-    ),
-)
-
-
-def providers(settings: Settings) -> list[Any]:
-    """The `providers` argument of `InferenceSession`."""
-    if not settings.device.is_gpu:
-        return ["CPUExecutionProvider"]
-    names = ("arena_extend_strategy", *(option.name for option in CUDA))
-    given = {name: str(settings.options[name]) for name in names if name in settings.options}
-    return [("CUDAExecutionProvider", given), "CPUExecutionProvider"]
-
-
-def needs_shared_arena(settings: Settings) -> bool:
-    """The CPU's arena takes a strategy only if it is registered with the environment."""
-    options = settings.options
-    return (
-        not settings.device.is_gpu and options["enable_cpu_mem_arena"] and options["arena_extend_strategy"] != DOUBLING
     )
 
+    @property
+    def level(self) -> int:
+        return LEVELS.index(self.graph_optimization_level)
 
-def session_lines(settings: Settings, path: str) -> list[str]:
-    """Python that makes the session, setting only what is not the default."""
+    @property
+    def bounds(self) -> Frozen:
+        return tuple((self.bound or {}).items())
+
+    @property
+    def cuda(self) -> dict[str, str]:
+        """The options that only the CUDA provider has, where they are set."""
+        given = {"gpu_mem_limit": self.gpu_mem_limit, "cudnn_conv_algo_search": self.cudnn_conv_algo_search}
+        return {name: str(value) for name, value in given.items() if value is not None}
+
+
+OrtSettings: TypeAlias = Settings[OrtOptions]
+
+
+def providers(settings: OrtSettings) -> list[Any]:
+    """The `providers` argument of `InferenceSession`."""
+    cuda = {"arena_extend_strategy": settings.options.arena_extend_strategy, **settings.options.cuda}
+    return [*[("CUDAExecutionProvider", cuda)] * settings.device.is_gpu, "CPUExecutionProvider"]
+
+
+def session_lines(settings: OrtSettings, path: str) -> list[str]:
+    """Python that makes the session, setting only what is not the default. Real runs execute these same lines."""
     options = settings.options
-    changed = {option.name for option in SHARED if options.get(option.name) != option.default}
     lines = ["import onnxruntime as ort", "options = ort.SessionOptions()"]
-    for name in ("enable_cpu_mem_arena", "enable_mem_pattern", "intra_op_num_threads"):
-        if name in changed:
-            lines.append(f"options.{name} = {options[name]}")
-    if "graph_optimization_level" in changed:
-        lines.append(
-            f"options.graph_optimization_level = ort.GraphOptimizationLevel.{options['graph_optimization_level']}"
-        )
-    if NO_PACKING in changed:
+    if not options.enable_cpu_mem_arena:
+        lines.append("options.enable_cpu_mem_arena = False")
+    if not options.enable_mem_pattern:
+        lines.append("options.enable_mem_pattern = False")
+    if options.intra_op_num_threads:
+        lines.append(f"options.intra_op_num_threads = {options.intra_op_num_threads}")
+    if (level := options.graph_optimization_level) != LEVELS[-1]:
+        lines.append(f"options.graph_optimization_level = ort.GraphOptimizationLevel.{level}")
+    if options.disable_prepacking:
         lines.append(f"options.add_session_config_entry({NO_PACKING!r}, '1')")
-    if needs_shared_arena(settings):
+    # The CPU's arena takes a strategy only if it is registered with the environment.
+    if options.arena_extend_strategy != DOUBLING and options.enable_cpu_mem_arena and not settings.device.is_gpu:
         lines += [
             "cpu = ort.OrtMemoryInfo('Cpu', ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)",
             "ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({'arena_extend_strategy': 1}))",

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from netfit.runtimes.ort.graph import Graph, Op, Sized, Tensor
+from netfit.runtimes.ort.graph import Graph, Op, ShapeInfo, Tensor
 
 _ALIASES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
 _IN_PLACE = {
@@ -19,58 +19,57 @@ _IN_PLACE = {
 
 
 @dataclass(slots=True)
-class Step:
+class PlanStep:
     op: Op
     takes: list[tuple[Tensor, int]] = field(default_factory=list)
     """The buffers it allocates, each named by its first tensor, with their sizes."""
     frees: list[Tensor] = field(default_factory=list)
 
 
-def plan(graph: Graph) -> list[Step]:
+def plan(graph: Graph) -> list[PlanStep]:
     """A buffer whose tensor is dead is kept for the next tensor that is known to have the same shape."""
-    steps = [Step(op) for op in graph.order()]
-    homes: dict[Tensor, Tensor] = {}
+    steps = [PlanStep(op) for op in graph.order()]
+    buffers: dict[Tensor, Tensor] = {}
     readers: Counter[Tensor] = Counter()
-    spare: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
-    last_steps: dict[Tensor, Step] = {}
+    free_list: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
+    last_steps: dict[Tensor, PlanStep] = {}
     for step in steps:
         op = step.op
         for tensor in op.outputs:
-            home = None if tensor.is_output else _shared_input(op, tensor, homes, readers)
-            if home is None and not tensor.is_output and (waiting := spare.get(_form(tensor))):
-                home = waiting.pop()
-            if home is None:
-                home = tensor
+            buffer = None if tensor.is_output else _shared_input(op, tensor, buffers, readers)
+            if buffer is None and not tensor.is_output and (waiting := free_list.get(_size_key(tensor))):
+                buffer = waiting.pop()
+            if buffer is None:
+                buffer = tensor
                 step.takes.append((tensor, tensor.size))
-            homes[tensor] = home
-            readers[home] += len(tensor.users) + 1
+            buffers[tensor] = buffer
+            readers[buffer] += len(tensor.users) + 1
         for tensor in (*dict.fromkeys(op.inputs), *op.outputs):
-            home = homes.get(tensor)
-            if home is not None and home.producer and not home.is_output:
-                readers[home] -= 1
-                if not readers[home]:
-                    last_steps[home] = step
-                    spare[_form(home)].append(home)
-    for home, step in last_steps.items():
-        step.frees.append(home)
+            buffer = buffers.get(tensor)
+            if buffer is not None and buffer.producer and not buffer.is_output:
+                readers[buffer] -= 1
+                if not readers[buffer]:
+                    last_steps[buffer] = step
+                    free_list[_size_key(buffer)].append(buffer)
+    for buffer, step in last_steps.items():
+        step.frees.append(buffer)
     return steps
 
 
-def _form(tensor: Tensor) -> Hashable:
+def _size_key(tensor: Tensor) -> Hashable:
     """Equal for tensors that the planner knows to be of one size."""
-    return tensor if tensor.sized is Sized.HIDDEN else (tensor.shape, tensor.size, tensor.sized)
+    return tensor if tensor.sized is ShapeInfo.HIDDEN else (tensor.shape, tensor.size, tensor.sized)
 
 
-def _shared_input(op: Op, output: Tensor, homes: dict[Tensor, Tensor], readers: Counter[Tensor]) -> Tensor | None:
+def _shared_input(op: Op, output: Tensor, buffers: dict[Tensor, Tensor], readers: Counter[Tensor]) -> Tensor | None:
     if output is not op.output or not op.inputs:
         return None
     if op.kind in _ALIASES:
-        return homes.get(op.inputs[0], op.inputs[0])
+        return buffers.get(op.inputs[0], op.inputs[0])
     summed = op.kind == "NchwcConv" and op.attributes.get("sum")
     if not summed and op.kind not in _IN_PLACE:
         return None
     source = op.inputs[-1 if summed else 0]
-    home = homes.get(source)
-    if home and home.producer and not home.is_output and readers[home] == 1 and _form(source) == _form(output):
-        return home
-    return None
+    buffer = buffers.get(source)
+    last_use = buffer and buffer.producer and not buffer.is_output and readers[buffer] == 1
+    return buffer if last_use and _size_key(source) == _size_key(output) else None

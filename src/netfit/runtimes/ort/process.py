@@ -9,36 +9,46 @@ from __future__ import annotations
 import functools
 import statistics
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from netfit.bounds import Bounded
 from netfit.devices.driver import PAGE
-from netfit.memory import HOST, MAIN, Buffer, Category, Pool, Trace
-from netfit.memory.heap import Heap, Pins
-from netfit.runtimes.ort.loading import COPY, STORED, Call, Event
+from netfit.memory import HOST, MAIN, Allocator, Buffer, Category, Pool, Trace
+from netfit.memory.heap import Heap, PinOdds
+from netfit.runtimes.ort.loading import Call, Form, MallocEvent
 from netfit.units import round_up
 
 # With ONNX Runtime 1.32.0 on glibc 2.36, on the tuning models of benchmarks/onnxruntime_accuracy.py. The first two were
 # counted by walking the heap at each free of an aligned block; the other two were fitted to the peaks.
-_WEIGHT_PINS, _COPY_PINS = Pins(0.8, 0.8), Pins(1.0, 0.5)
-TENSOR_PINS = Pins(0.4, 0.4)
+_WEIGHT_PINS, _COPY_PINS = PinOdds(0.8, 0.8), PinOdds(1.0, 0.5)
+TENSOR_PINS = PinOdds(0.4, 0.4)
 _CACHED = 14
 """glibc caches the first few freed chunks of each size, so about this many weights of a sweep keep their pins."""
 _OUTCOMES = 7
 _REGION_MAP = 32  # An arena keeps, and fills, 8 bytes for each 256 of a region.
 
 
-class _Playback:
-    def __init__(self, levels: Iterable[tuple[int, int]]) -> None:
-        self._levels = iter(levels)
-        self.reserved = self.resident = 0
+@dataclass(frozen=True, eq=False)
+class RecordedLevels:
+    """An allocator that plays back what a simulation held, reserved and resident, after each of its events."""
+
+    levels: list[tuple[int, int]]
+
+    def create(self) -> Allocator:
+        return _Playback(iter(self.levels))
+
+
+@dataclass
+class _Playback(Allocator):
+    levels: Iterator[tuple[int, int]]
+    resident: int = 0
 
     def allocate(self, size: int, stream: int = 0) -> None:
-        self.reserved, self.resident = next(self._levels)
+        self.release(None)
 
     def release(self, handle: None) -> None:
-        self.reserved, self.resident = next(self._levels)
+        self.reserved, self.resident = next(self.levels)
 
 
 class DeviceMemory:
@@ -60,13 +70,13 @@ class DeviceMemory:
         """Device memory is charged whether or not it is written."""
 
 
-class Ledger:
+class TraceWriter:
     """Writes buffers into a trace, noting the memory's levels at each event."""
 
     def __init__(self, trace: Trace, memory: Heap | DeviceMemory, *, host: bool = False) -> None:
         self._trace, self._memory = trace, memory
         self._levels: list[tuple[int, int]] = []
-        self._pool = Pool(functools.partial(_Playback, self._levels), host=host)
+        self._pool = Pool(RecordedLevels(self._levels), host=host)
 
     def write(self, address: int, size: int | Bounded, category: Category, layer: int | None, label: str) -> Buffer:
         buffer = self._trace.alloc(size, category, layer, label, self._pool)
@@ -86,95 +96,75 @@ class Ledger:
             self._levels.append((self._memory.reserved, self._memory.resident))
 
 
-@dataclass(slots=True)
-class _Block:
-    address: int | None
-    buffers: list[Buffer]
-
-
 class HostProcess:
-    def __init__(self, trace: Trace, events: tuple[Event, ...], *, beside_gpu: bool = False) -> None:
-        self.heap = Heap(_typical_seed(events))
-        self.ledger = Ledger(trace, self.heap, host=beside_gpu)
-        self._trace, self._events, self._plain = trace, events, HOST if beside_gpu else MAIN
-        self._blocks: dict[int, _Block] = {}
+    """The heap of the process that holds the session. `odds` of 0 and 1 give the fewest pinned holes and the most."""
 
-    def load(self) -> None:
-        for call, key, size, written, layer, label, owner in self._events:
-            category = Category.WORKSPACE if label == COPY else Category.WEIGHTS
+    def __init__(self, trace: Trace, seed: int, *, beside_gpu: bool = False, odds: float | None = None) -> None:
+        self.heap = Heap(seed)
+        self.writer = TraceWriter(trace, self.heap, host=beside_gpu)
+        self._trace, self._plain, self._odds = trace, HOST if beside_gpu else MAIN, odds
+        self._addresses: dict[int, int] = {}
+        self._buffers: dict[int, list[Buffer]] = {}
+
+    def load(self, events: Iterable[MallocEvent], *, packing_pins: bool = True) -> int:
+        """Make the session, and return what the heap is left with resident."""
+        for call, block, size, written, layer, form, owner in events:
+            category = Category.WORKSPACE if form is Form.COPY else Category.WEIGHTS
             if call is Call.FREE:
-                self._free(key)
+                self._free(block)
+            elif call is Call.UNPIN and size == 1 and not packing_pins:  # Packing frees its matrices one at a time.
+                self.heap.unpin(block, 1)
             elif call is Call.UNPIN:
-                self.heap.unpin(key, 1 - _CACHED / size)
+                self.heap.unpin(block, 1 - (_CACHED / size if self._odds is None else self._odds))
             elif call is Call.MAP:
-                self._blocks[key] = _Block(None, [self._trace.alloc(size, category, layer, label, self._plain)])
+                self._buffers[block] = [self._trace.alloc(size, category, layer, form, self._plain)]
             else:
                 if call is not Call.FILL:
-                    self._blocks[key] = _Block(self.heap.allocate(size, _pins(call, label), owner), [])
-                block = self._blocks[key]
-                start = (block.address or 0) + sum(buffer.size for buffer in block.buffers)
-                block.buffers.append(self.ledger.write(start, written, category, layer, label))
+                    pins = self._pins(form) if call is Call.ALIGNED else None
+                    self._addresses[block] = self.heap.allocate(size, pins, owner)
+                buffers = self._buffers.setdefault(block, [])
+                start = self._addresses[block] + sum(buffer.size for buffer in buffers)
+                buffers.append(self.writer.write(start, written, category, layer, form))
+        return self.heap.resident
 
     def unload(self) -> None:
-        for key in list(self._blocks):
-            self._free(key)
+        for block in list(self._buffers):
+            self._free(block)
 
     def extend_arena(self, size: int) -> int:
         address = self.heap.allocate(size, TENSOR_PINS)
         self.heap.touch(self.heap.allocate(size // _REGION_MAP), size // _REGION_MAP)
         return address
 
-    def _free(self, key: int) -> None:
-        block = self._blocks.pop(key)
-        if block.address is not None:
-            self.heap.release(block.address)
-        for buffer in block.buffers:
-            self.ledger.erase(buffer)
+    def _pins(self, form: Form) -> PinOdds:
+        if self._odds is not None:
+            return PinOdds(self._odds, self._odds)
+        return _COPY_PINS if form is Form.COPY else _WEIGHT_PINS
 
-
-def _pins(call: Call, label: str) -> Pins | None:
-    if call is not Call.ALIGNED:
-        return None
-    return _COPY_PINS if label == COPY else _WEIGHT_PINS
-
-
-@functools.lru_cache(maxsize=32)
-def _typical_seed(events: tuple[Event, ...]) -> int:
-    """Of several outcomes of the load, the one that leaves the median resident."""
-    held = [resident_after(events, seed=seed) for seed in range(_OUTCOMES)]
-    return held.index(statistics.median_low(held))
+    def _free(self, block: int) -> None:
+        if block in self._addresses:
+            self.heap.release(self._addresses.pop(block))
+        for buffer in self._buffers.pop(block):
+            self.writer.erase(buffer)
 
 
 @functools.lru_cache(maxsize=32)
-def lucky_saving(events: tuple[Event, ...]) -> int:
+def typical_load(events: tuple[MallocEvent, ...]) -> tuple[int, int]:
+    """Of several outcomes of the load, the median: what it leaves resident, and its seed."""
+    held = [HostProcess(Trace(), seed).load(events) for seed in range(_OUTCOMES)]
+    return statistics.median_low(held), held.index(statistics.median_low(held))
+
+
+@functools.lru_cache(maxsize=32)
+def best_case_hole_reuse(events: tuple[MallocEvent, ...]) -> int:
     """How much less a load leaves if the holes that equal weights leave can be used again.
 
-    Where the same calls repeat, so does their luck. Walking the heap shows two kinds of process: nearly every such hole
-    is pinned, as is replayed, or nearly none. One file can give either: loading takes 144 or 217 MiB for convnext_tiny,
-    whose matrices are packed in turn, and 202 or 377 MiB for a Leela Zero tower, whose kernels are all of one size.
+    Equal weights repeat one sequence of calls, so small records settle beside all their holes or beside none: walking
+    the heap shows both kinds of process. The first is replayed. Loading takes 144 or 217 MiB for convnext_tiny, whose
+    matrices are packed in turn, and 202 or 377 MiB for a Leela Zero tower, whose kernels are all of one size.
     """
-    sizes = Counter(event.size for event in events if event.call is Call.ALIGNED and event.label == STORED)
+    sizes = Counter(event.size for event in events if event.call is Call.ALIGNED and event.form is Form.STORED)
     total = sum(size * count for size, count in sizes.items())
     alike = any(count > _CACHED and 2 * size * count > total for size, count in sizes.items())
-    seed = _typical_seed(events)
-    lucky = resident_after(events, seed=seed, odds=0 if alike else None, packing_pins=False)
-    return max(resident_after(events, seed=seed) - lucky, 0)
-
-
-def resident_after(
-    events: Iterable[Event], *, seed: int = 0, odds: float | None = None, packing_pins: bool = True
-) -> int:
-    """What a load leaves resident. `odds` of 0 and 1 give its best and worst luck."""
-    heap, addresses = Heap(seed), {}
-    for call, block, size, _, _, label, owner in events:
-        if call in (Call.MALLOC, Call.ALIGNED):
-            pins = _pins(call, label)
-            addresses[block] = heap.allocate(size, Pins(odds, odds) if pins and odds is not None else pins, owner)
-            heap.touch(addresses[block], size)
-        elif call is Call.FREE and block in addresses:
-            heap.release(addresses[block])
-        elif call is Call.UNPIN and size == 1 and not packing_pins:  # Packing frees its matrices one at a time.
-            heap.unpin(block, 1)
-        elif call is Call.UNPIN:
-            heap.unpin(block, 1 - _CACHED / size if odds is None else 1 - odds)
-    return heap.resident
+    typical, seed = typical_load(events)
+    return max(typical - HostProcess(Trace(), seed, odds=0 if alike else None).load(events, packing_pins=False), 0)

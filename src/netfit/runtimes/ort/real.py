@@ -14,8 +14,8 @@ import onnx_ir as ir
 from netfit.errors import FileError, SettingError, require
 from netfit.formats import Model
 from netfit.formats.onnx.weights import Array
-from netfit.runtimes import Settings
-from netfit.runtimes.ort.options import NO_PACKING, needs_shared_arena, providers
+from netfit.runtimes import RealRun
+from netfit.runtimes.ort.options import OrtSettings, session_lines
 from netfit.runtimes.ort.session import input_sequence
 from netfit.shapes import Shape
 
@@ -27,25 +27,10 @@ _LONGEST_CAUSE = 500
 _OWN_SCRIPT = "if it needs real inputs, measure your own script with `netfit measure -- COMMAND`"
 
 
-def session_options(settings: Settings) -> Any:
-    """The `onnxruntime.SessionOptions` that resolved settings describe."""
-    options, given = ort.SessionOptions(), settings.options
-    for name in ("enable_cpu_mem_arena", "enable_mem_pattern", "intra_op_num_threads"):
-        setattr(options, name, given[name])
-    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, given["graph_optimization_level"])
-    options.log_severity_level = _ERRORS_ONLY
-    options.add_session_config_entry(NO_PACKING, str(int(given[NO_PACKING])))
-    if needs_shared_arena(settings):
-        cpu = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-        ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
-        options.add_session_config_entry("session.use_env_allocators", "1")
-    return options
-
-
-class RealRun:
+class OrtRun(RealRun):
     """A session on an ONNX file, fed made-up inputs. `settings` are resolved."""
 
-    def __init__(self, model: Model[ir.Model], settings: Settings) -> None:
+    def __init__(self, model: Model[ir.Model], settings: OrtSettings) -> None:
         self._path, self._settings = str(model.path), settings
         sequence = input_sequence(model, settings)
         if settings.precision != sequence[0][0].precision:
@@ -57,14 +42,16 @@ class RealRun:
         self._types = {value.name: value.dtype or ir.DataType.FLOAT for value in model.network.graph.inputs}
         # As an estimate has it: the first input three times and each further one twice. The last then repeats.
         self._queue = [sequence[0][1], *(inputs for _, inputs in sequence for _ in range(2))]
-        self.runs = len(self._queue)
-        """How many steps go through every input."""
+        self.warm_up_runs = len(self._queue)
         self._feed: dict[str, Array] = {}
+        self._scope: dict[str, Any] = {}
         self._random = np.random.default_rng(0)
 
     def load(self) -> None:
+        """By the very lines that `fit` prints, in which a user's text is only ever a literal."""
+        ort.set_default_logger_severity(_ERRORS_ONLY)
         with self._refusing("load"):
-            self._session = ort.InferenceSession(self._path, session_options(self._settings), providers(self._settings))
+            exec("\n".join(session_lines(self._settings, self._path)), self._scope)
 
     def step(self) -> None:
         shapes = dict(self._queue.pop(0) if len(self._queue) > 1 else self._queue[0])
@@ -72,7 +59,7 @@ class RealRun:
             self._feed = {}
             self._feed = {name: self._made_up(shape, self._types[name]) for name, shape in shapes.items()}
         with self._refusing("run"):
-            self._session.run(None, self._feed)
+            self._scope["session"].run(None, self._feed)
 
     def _made_up(self, shape: Shape, dtype: ir.DataType) -> Array:
         """Ones for integers, which suit token numbers and masks alike."""

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 from netfit.bounds import Bounded
 from netfit.memory import Buffer, Category
 from netfit.memory.heap import Heap
-from netfit.memory.ort_arena import Pattern
+from netfit.memory.ort_arena import Arena, Pattern
 from netfit.runtimes.ort.graph import Op, Tensor
-from netfit.runtimes.ort.planner import Step
-from netfit.runtimes.ort.process import TENSOR_PINS, Ledger
+from netfit.runtimes.ort.planner import PlanStep
+from netfit.runtimes.ort.process import TENSOR_PINS, TraceWriter
 
 _Held: TypeAlias = tuple[int | None, Buffer]
 """The address to release, unless it lies in the pattern's block, and the buffer in the trace."""
-
-
-class SessionAllocator(Protocol):
-    def allocate(self, size: int) -> int: ...
-
-    def release(self, start: int) -> None: ...
 
 
 @dataclass
@@ -37,14 +31,14 @@ class NoArena:
 
 @dataclass
 class Runner:
-    ledger: Ledger
-    allocator: SessionAllocator
+    writer: TraceWriter
+    allocator: Arena | NoArena
     scratch: Callable[[Op], Sequence[int | Bounded]]
     use_patterns: bool
     patterns: dict[int, Pattern] = field(default_factory=dict)
     """One for each plan, and so for each input shape, that has run."""
 
-    def run(self, steps: Sequence[Step]) -> None:
+    def run(self, steps: Sequence[PlanStep]) -> None:
         """The first run of a shape records a pattern; later ones take one block for it and place tensors inside."""
         pattern = self.patterns.get(id(steps))
         block = self.allocator.allocate(pattern.size) if pattern and pattern.size else None
@@ -54,7 +48,7 @@ class Runner:
             for tensor, size in step.takes:
                 if pattern and block is not None and tensor in pattern.offsets:
                     start = block + pattern.offsets[tensor]
-                    held[tensor] = None, self.ledger.write(start, size, Category.ACTIVATIONS, layer, "output")
+                    held[tensor] = None, self.writer.write(start, size, Category.ACTIVATIONS, layer, "output")
                 else:
                     held[tensor] = self.take(size, Category.ACTIVATIONS, layer, "output")
             scratch = [self.take(size, Category.WORKSPACE, layer, "scratch") for size in self.scratch(step.op)]
@@ -70,15 +64,15 @@ class Runner:
     def take(self, size: int | Bounded, category: Category, layer: int | None, label: str) -> _Held:
         likely = size if isinstance(size, int) else size.likely
         address = self.allocator.allocate(likely) if likely else None
-        return address, self.ledger.write(address or 0, size, category, layer, label)
+        return address, self.writer.write(address or 0, size, category, layer, label)
 
     def give_back(self, held: _Held) -> None:
         if held[0] is not None:
             self.allocator.release(held[0])
-        self.ledger.erase(held[1])
+        self.writer.erase(held[1])
 
 
-def _trace_pattern(steps: Sequence[Step]) -> Pattern:
+def _trace_pattern(steps: Sequence[PlanStep]) -> Pattern:
     """The graph's outputs are left out, since they outlive the run."""
     pattern = Pattern()
     for step in steps:

@@ -9,46 +9,49 @@ from typing import Any
 from netfit.errors import SettingError, suggestion
 from netfit.formats import Model
 from netfit.formats.onnx.shapes import ANY
-from netfit.runtimes import Knob, Replay, Runtime, Scale, Settings
+from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale
 from netfit.runtimes.onnx_source import PRECISIONS, Source
-from netfit.runtimes.ort import knobs, options
+from netfit.runtimes.ort import knobs
 from netfit.runtimes.ort.findings import Findings
-from netfit.runtimes.ort.process import lucky_saving
-from netfit.runtimes.ort.session import Session, input_sequence
+from netfit.runtimes.ort.options import OrtOptions, OrtSettings, session_lines
+from netfit.runtimes.ort.process import best_case_hole_reuse
+from netfit.runtimes.ort.session import SessionReplay, input_sequence
 from netfit.units import format_shape, format_size, format_value
 
 # The model's own error, from the cases that set its constants. Where malloc serves every tensor, chance counts more.
 _TOLERANCE, _TOLERANCE_WITHOUT_ARENA, _TOLERANCE_ON_GPU = (0.14, 0.14), (0.3, 0.4), (0.1, 0.1)
-_LUCKY_TOLERANCE = 0.04
+_BEST_CASE_TOLERANCE = 0.04
 _MOST_NAMED = 5
 
 
-class OnnxRuntime(Runtime[Any, Any]):
+class OnnxRuntime(Runtime[Any, OrtOptions]):
     name = "onnxruntime"
     formats = ("onnx", "darknet", "caffe", "cntk", "leela-zero")
     devices = ("cpu", "cuda")
     modes = ("infer",)
     precisions = tuple(PRECISIONS)
-    options = (*options.SHARED, *options.CUDA)
+    options = OrtOptions
+    runs_for_real = True
     search_replays = 400
 
-    def resolve(self, model: Model[Any], settings: Settings) -> Settings:
+    def resolve(self, model: Model[Any], settings: OrtSettings) -> OrtSettings:
+        options = settings.options
         if settings.device.is_gpu:
-            settings = replace(settings, options={**options.CUDA_DEFAULTS, **settings.options})
-        elif given := [option.name for option in options.CUDA if option.name in settings.options]:
-            raise SettingError(f"{given[0]}: only the CUDA provider has it; add --device cuda, or leave it out")
+            settings = settings.changed({"cudnn_conv_algo_search": options.cudnn_conv_algo_search or "EXHAUSTIVE"})
+        elif name := next(iter(options.cuda), None):
+            raise SettingError(f"{name}: only the CUDA provider has it; add --device cuda, or leave it out")
         source, inputs = input_sequence(model, settings)[0]
         precision = settings.precision or source.precision
         if precision == "bf16" != source.precision:
             raise SettingError("precision: ONNX Runtime has few bf16 kernels; use fp16 or fp32")
-        _check_bounds(source, settings.options.get("bound", {}))
+        _check_bounds(source, options.bound or {})
         spec = settings.input
         if spec is None and len(inputs) == 1 and len(inputs[0][1]) > 1 and not source.converted:
             spec = inputs[0][1][1:] if all(inputs[0][1]) and _batch_leads(source) else None
         return replace(settings, batch=source.inputs.batch(dict(inputs)), input=spec, precision=precision)
 
-    def replay(self, model: Model[Any], settings: Settings) -> Replay:
-        session = Session(model, settings)
+    def replay(self, model: Model[Any], settings: OrtSettings) -> Replay:
+        session = SessionReplay(model, settings)
         gpu, arena, first = settings.device.is_gpu, session.arena, session.programs[0]
         figures: dict[str, Any] = {"nodes_after_optimization": len(first.steps)}
         if arena:
@@ -73,13 +76,13 @@ class OnnxRuntime(Runtime[Any, Any]):
             explain=lambda timeline: Findings(model, session, timeline),
         )
 
-    def knobs(self, model: Model[Any], settings: Settings) -> Sequence[Knob]:
+    def knobs(self, model: Model[Any], settings: OrtSettings) -> Sequence[Knob]:
         return knobs.knobs(model, settings)
 
-    def scales(self, model: Model[Any], settings: Settings) -> Sequence[Scale]:
+    def scales(self, model: Model[Any], settings: OrtSettings) -> Sequence[Scale]:
         return knobs.scales(model, settings)
 
-    def instructions(self, model: Model[Any], before: Settings, after: Settings) -> Sequence[str]:
+    def instructions(self, model: Model[Any], before: OrtSettings, after: OrtSettings) -> Sequence[str]:
         source, inputs = input_sequence(model, after)[0]
         path, notes = str(model.path), []
         if source.converted:
@@ -91,14 +94,19 @@ class OnnxRuntime(Runtime[Any, Any]):
                 f"# Convert the model to {after.precision} first; onnxruntime.transformers.float16 makes fp16."
             )
         feeds = [f"# Feed {name!r} as {format_shape(shape)}." for name, shape in inputs]
-        return [*notes, *options.session_lines(after, path), *feeds]
+        return [*notes, *session_lines(after, path), *feeds]
+
+    def real_run(self, model: Model[Any], settings: OrtSettings) -> RealRun:
+        from netfit.runtimes.ort.real import OrtRun
+
+        return OrtRun(model, settings)
 
 
-def _tolerance_on_cpu(session: Session) -> tuple[float, float]:
-    """The range reaches down to what a lucky load needs."""
+def _tolerance_on_cpu(session: SessionReplay) -> tuple[float, float]:
+    """The range reaches down to what loading needs if it can reuse its holes."""
     below, above = _TOLERANCE if session.arena else _TOLERANCE_WITHOUT_ARENA
-    saving = lucky_saving(session.programs[0].loading)
-    return max(below, saving / session.host_growth + _LUCKY_TOLERANCE), above
+    saving = best_case_hole_reuse(session.programs[0].loading)
+    return max(below, saving / session.host_growth + _BEST_CASE_TOLERANCE), above
 
 
 def _batch_leads(source: Source) -> bool:
@@ -113,7 +121,7 @@ def _check_bounds(source: Source, bounds: Mapping[str, Any]) -> None:
             raise SettingError(f"bound: no node makes a tensor called {name!r}. {suggestion(name, sorted(names))}")
 
 
-def _unknown(session: Session) -> Iterator[str]:
+def _unknown(session: SessionReplay) -> Iterator[str]:
     unknown = list(
         {each.value.name: each for program in session.programs for each in program.resolved.unknown}.values()
     )
@@ -122,7 +130,7 @@ def _unknown(session: Session) -> Iterator[str]:
         yield f"{sentence[0].upper()}{sentence[1:]}; give an upper bound with --set bound={each.value.name}:{form}."
     if len(unknown) > _MOST_NAMED:
         yield f"{len(unknown) - _MOST_NAMED} more sizes are open; --set bound=N bounds each axis that is open."
-    limit = session.options.get("gpu_mem_limit")
+    limit = session.options.gpu_mem_limit
     if session.arena and limit is not None and session.arena.reserved > limit:
         yield (
             f"The arena needs {format_size(session.arena.reserved)}, which is over gpu_mem_limit, so ONNX Runtime "

@@ -14,16 +14,15 @@ from netfit.formats.onnx.reader import root_cause
 from netfit.formats.onnx.shapes import Resolved
 from netfit.memory import HOST, HOST_OUTSIDE, OUTSIDE, Category, Phase, Pool, Trace
 from netfit.memory.ort_arena import Arena
-from netfit.runtimes import Settings
 from netfit.runtimes.onnx_source import PRECISIONS, Frozen, Source, bind
 from netfit.runtimes.ort import basic, extended, kernels
-from netfit.runtimes.ort.blocking import Blocking
-from netfit.runtimes.ort.building import Builder
 from netfit.runtimes.ort.graph import Graph
-from netfit.runtimes.ort.loading import MAPPED, Event
-from netfit.runtimes.ort.options import DOUBLING, LEVELS, NO_PACKING
-from netfit.runtimes.ort.planner import Step, plan
-from netfit.runtimes.ort.process import DeviceMemory, HostProcess, Ledger
+from netfit.runtimes.ort.importer import GraphImporter
+from netfit.runtimes.ort.loading import Form, MallocEvent
+from netfit.runtimes.ort.nchwc import NchwcTransformer
+from netfit.runtimes.ort.options import DOUBLING, OrtSettings
+from netfit.runtimes.ort.planner import PlanStep, plan
+from netfit.runtimes.ort.process import DeviceMemory, HostProcess, TraceWriter, typical_load
 from netfit.runtimes.ort.running import NoArena, Runner
 from netfit.units import KIB, MIB
 
@@ -37,7 +36,7 @@ _USUAL_THREADS = 4
 _LATER_RUNS, _LATER_RUNS_WITHOUT_ARENA = 2, 4
 
 
-class Recipe(NamedTuple):
+class OptimizerConfig(NamedTuple):
     """All that decides the optimised graph, beside the model and its input."""
 
     bounds: Frozen
@@ -54,34 +53,34 @@ class Program:
     inputs: Frozen
     resolved: Resolved
     graph: Graph
-    loading: tuple[Event, ...]
-    steps: Sequence[Step]
+    loading: tuple[MallocEvent, ...]
+    steps: Sequence[PlanStep]
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(source: Source, inputs: Frozen, recipe: Recipe) -> Program:
-    resolved = source.resolve(inputs, recipe.bounds)
-    types = {PRECISIONS[source.precision]: PRECISIONS[recipe.precision]}
-    graph = Builder(source, resolved, types, folds=recipe.level > 0).build()
-    if recipe.level > 0:
+def _compile(source: Source, inputs: Frozen, config: OptimizerConfig) -> Program:
+    resolved = source.resolve(inputs, config.bounds)
+    types = {PRECISIONS[source.precision]: PRECISIONS[config.precision]}
+    graph = GraphImporter(source, resolved, types, folds=config.level > 0).build()
+    if config.level > 0:
         basic.optimise(graph)
-    if recipe.cpu:
+    if config.cpu:
         basic.widen_halves(graph)
-    if recipe.level > 1:
-        extended.optimise(graph, cpu=recipe.cpu)
-    if recipe.level > 2 and recipe.cpu:
-        Blocking(graph).run()
-    if recipe.packs:
+    if config.level > 1:
+        extended.optimise(graph, cpu=config.cpu)
+    if config.level > 2 and config.cpu:
+        NchwcTransformer(graph).run()
+    if config.packs:
         kernels.pack_weights(graph)
     return Program(inputs, resolved, graph, tuple(graph.loading.events), plan(graph))
 
 
-def input_sequence(model: Model[Any], settings: Settings) -> list[tuple[Source, Frozen]]:
+def input_sequence(model: Model[Any], settings: OrtSettings) -> list[tuple[Source, Frozen]]:
     """The graph and full shapes of the first input, then of each of `input_shapes`."""
     first = bind(model, settings.batch, settings.input)
     sequence = [first]
     ranks = {len(shape) for _, shape in first[1][:1]}
-    for spec in settings.options.get("input_shapes", ()):
+    for spec in settings.options.input_shapes or ():
         if isinstance(spec, Mapping):
             sequence.append(bind(model, None, spec))
         elif len(spec) in ranks and len(spec) > 1:  # A full shape brings its own batch.
@@ -93,21 +92,22 @@ def input_sequence(model: Model[Any], settings: Settings) -> list[tuple[Source, 
     return sequence
 
 
-class Session:
-    def __init__(self, model: Model[Any], settings: Settings) -> None:
+class SessionReplay:
+    """Makes the trace of loading a model and running each of its inputs several times."""
+
+    def __init__(self, model: Model[Any], settings: OrtSettings) -> None:
         self.settings, self.options = settings, settings.options
-        cpu = not settings.device.is_gpu
-        level = LEVELS.index(self.options["graph_optimization_level"])
-        bounds = tuple(self.options.get("bound", {}).items())
-        recipe = Recipe(bounds, str(settings.precision), level, cpu, cpu and not self.options[NO_PACKING])
+        options, cpu = settings.options, not settings.device.is_gpu
+        packs = cpu and not options.disable_prepacking
+        config = OptimizerConfig(options.bounds, str(settings.precision), options.level, cpu, packs)
         sequence = input_sequence(model, settings)
         self.source = sequence[0][0]
-        self.trace = Trace()
+        self.trace, self._threads = Trace(), options.intra_op_num_threads or _USUAL_THREADS
         self.arena: Arena | None = None
         self.run_ends: list[int] = []
         """The moment at which each input's last run ends."""
         try:
-            self.programs = [_compile(source, inputs, recipe) for source, inputs in sequence]
+            self.programs = [_compile(source, inputs, config) for source, inputs in sequence]
             self.runner = self._load_on_cpu() if cpu else self._load_on_gpu()
             self._run_all()
         except (IndexError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -120,39 +120,35 @@ class Session:
         records = len(self.source.nodes) + len(self.source.weights)
         size = _SESSION_CODE + _PER_RECORD * records + _PER_THREAD * (self._threads - 1)
         self.trace.alloc(size, Category.OVERHEAD, None, "the session's code and records", outside)
-        self._host = HostProcess(self.trace, self.programs[0].loading, beside_gpu=outside.host)
-        self._host.load()
+        self._host = HostProcess(self.trace, typical_load(self.programs[0].loading)[1], beside_gpu=outside.host)
+        self._host.load(self.programs[0].loading)
         return self._host
 
     @property
     def host_growth(self) -> int:
         """About the host's peak above the imports, without building a timeline."""
-        return _SESSION_CODE + self._host.ledger.most_resident
-
-    @property
-    def _threads(self) -> int:
-        return int(self.options["intra_op_num_threads"] or _USUAL_THREADS)
+        return _SESSION_CODE + self._host.writer.most_resident
 
     def _load_on_cpu(self) -> Runner:
         host = self._start_host(OUTSIDE)
-        if self.options["enable_cpu_mem_arena"]:
-            self.arena = Arena(host.extend_arena, doubling=self.options["arena_extend_strategy"] == DOUBLING)
+        if self.options.enable_cpu_mem_arena:
+            self.arena = Arena(host.extend_arena, doubling=self.options.arena_extend_strategy == DOUBLING)
         scratch = functools.partial(kernels.cpu_scratch, threads=self._threads)
-        return Runner(host.ledger, self.arena or NoArena(host.heap), scratch, self.options["enable_mem_pattern"])
+        return Runner(host.writer, self.arena or NoArena(host.heap), scratch, self.options.enable_mem_pattern)
 
     def _load_on_gpu(self) -> Runner:
         """session_state.cc `FinalizeSessionStateImpl` takes each weight from the arena. Not measured on a GPU."""
         device, options, memory = self.settings.device, self.options, DeviceMemory()
         self.trace.add_baseline(context_cost(device, Stack.CUDNN), "CUDA context, cuDNN and cuBLAS")
         host = self._start_host(HOST_OUTSIDE)
-        doubling = options["arena_extend_strategy"] == DOUBLING
-        self.arena = Arena(memory.allocate, doubling=doubling, limit=options.get("gpu_mem_limit"))
-        search = options["cudnn_conv_algo_search"]
+        doubling = options.arena_extend_strategy == DOUBLING
+        self.arena = Arena(memory.allocate, doubling=doubling, limit=options.gpu_mem_limit)
+        search = str(options.cudnn_conv_algo_search)
         runner = Runner(
-            Ledger(self.trace, memory),
+            TraceWriter(self.trace, memory),
             self.arena,
             lambda op: [size] if (size := kernels.cuda_scratch(op, device, search)).high else [],
-            options["enable_mem_pattern"],
+            options.enable_mem_pattern,
         )
         for weight, layer in self.programs[0].graph.weights.items():
             runner.take(weight.size, Category.WEIGHTS, layer, "weights")
@@ -164,21 +160,21 @@ class Session:
         if not self.settings.device.is_gpu:
             self.trace.alloc(_KERNEL_CODE, Category.OVERHEAD, None, "the session's code and records", OUTSIDE)
             for size, layer in self.programs[0].graph.loading.unread.values():
-                self.trace.alloc(size, Category.WEIGHTS, layer, MAPPED)
+                self.trace.alloc(size, Category.WEIGHTS, layer, Form.MAPPED)
         later = _LATER_RUNS if self.arena else _LATER_RUNS_WITHOUT_ARENA
-        steps: dict[Frozen, Sequence[Step]] = {}
+        steps: dict[Frozen, Sequence[PlanStep]] = {}
         for program in self.programs:
             self._run_input(program, steps.setdefault(program.inputs, program.steps), later)
             self.run_ends.append(len(self.trace.events))
             later = 1
 
-    def _run_input(self, program: Program, steps: Sequence[Step], later: int) -> None:
+    def _run_input(self, program: Program, steps: Sequence[PlanStep], later: int) -> None:
         """The caller's arrays stay until the next input; a GPU gets a copy of them for each run."""
-        gpu, heap, ledger = self.settings.device.is_gpu, self._host.heap, self._host.ledger
+        gpu, heap, writer = self.settings.device.is_gpu, self._host.heap, self._host.writer
         sizes = [tensor.size for tensor in program.graph.inputs]
         addresses = [heap.allocate(size) for size in sizes]
         arrays = [
-            ledger.write(*each, Category.ACTIVATIONS, None, "input") for each in zip(addresses, sizes, strict=True)
+            writer.write(*each, Category.ACTIVATIONS, None, "input") for each in zip(addresses, sizes, strict=True)
         ]
         for _ in range(1 + later):
             copies = [self.runner.take(size, Category.ACTIVATIONS, None, "input") for size in sizes if gpu]
@@ -192,4 +188,4 @@ class Session:
         if len(self.run_ends) < len(self.programs) - 1:
             for address, array in zip(addresses, arrays, strict=True):
                 heap.release(address)
-                ledger.erase(array)
+                writer.erase(array)

@@ -10,7 +10,7 @@ from netfit.formats.onnx.shapes import Resolved
 from netfit.formats.onnx.tensors import EXTERNAL
 from netfit.formats.onnx.writer import PROTOBUF_BYTES
 from netfit.runtimes.onnx_source import Source
-from netfit.runtimes.ort.graph import Graph, Op, Sized, Tensor
+from netfit.runtimes.ort.graph import Graph, Op, ShapeInfo, Tensor
 
 _SHAPED_BY_VALUES = {
     *("Reshape", "Expand", "Slice", "Resize", "Upsample", "Tile", "Pad", "TopK", "Split", "Squeeze", "Unsqueeze"),
@@ -23,12 +23,14 @@ _NEVER_FOLDED = {"DequantizeLinear", "Dropout", "If", "Loop", "Scan", "Enter", "
 def is_foldable(op: Op) -> bool:
     """optimizer/constant_folding.cc: a node of constants, or the shape of a tensor whose axes are all fixed."""
     if op.kind == "Shape":
-        return all(tensor.sized is Sized.FIXED for tensor in op.inputs)
+        return all(tensor.sized is ShapeInfo.FIXED for tensor in op.inputs)
     stays = op.kind in _NEVER_FOLDED or op.kind.startswith("Random")
     return not stays and all(tensor.constant for tensor in op.inputs)
 
 
-class Builder:
+class GraphImporter:
+    """Builds the graph of one session."""
+
     def __init__(self, source: Source, resolved: Resolved, types: Mapping[ir.DataType, ir.DataType], *, folds: bool):
         """`types` replaces element types, for a model as it would be after conversion to another precision."""
         self._source, self._resolved, self._types, self._folds = source, resolved, types, folds
@@ -100,25 +102,25 @@ class Builder:
 
     def _mark_outputs(self, op: Op, *, data_dependent: bool) -> None:
         constant = self._folds and is_foldable(op)
-        sized = Sized.FIXED if constant else Sized.HIDDEN if data_dependent else self._sized(op)
+        sized = ShapeInfo.FIXED if constant else ShapeInfo.HIDDEN if data_dependent else self._sized(op)
         for tensor in op.outputs:
             tensor.constant, tensor.sized = constant, sized
 
-    def _sized(self, op: Op) -> Sized:
+    def _sized(self, op: Op) -> ShapeInfo:
         """As far as ONNX's own shape inference sees, which follows names but computes nothing with them."""
         if op.kind in ("Shape", "Size"):
-            return Sized.FIXED
-        sized = max((tensor.sized for tensor in op.inputs), default=Sized.FIXED)
+            return ShapeInfo.FIXED
+        sized = max((tensor.sized for tensor in op.inputs), default=ShapeInfo.FIXED)
         if op.kind in _SHAPED_BY_VALUES:
             deciding = op.inputs if op.kind in ("Range", "ConstantOfShape") else op.inputs[1:]
             if not all(tensor.constant for tensor in deciding):
-                return Sized.HIDDEN
+                return ShapeInfo.HIDDEN
         if op.kind == "Reshape" and (target := op.inputs[-1].values) is not None:
-            return sized if 0 in target else Sized.HIDDEN if sized and -1 in target else Sized.FIXED
-        return Sized.HIDDEN if sized and self._free_sizes and op.kind in _SPATIAL else sized
+            return sized if 0 in target else ShapeInfo.HIDDEN if sized and -1 in target else ShapeInfo.FIXED
+        return ShapeInfo.HIDDEN if sized and self._free_sizes and op.kind in _SPATIAL else sized
 
 
-def _declared_size(value: ir.Value) -> Sized:
+def _declared_size(value: ir.Value) -> ShapeInfo:
     if value.shape is None or any(not isinstance(dim, int) and not dim.value for dim in value.shape):
-        return Sized.HIDDEN
-    return Sized.FIXED if value.shape.is_static() else Sized.NAMED
+        return ShapeInfo.HIDDEN
+    return ShapeInfo.FIXED if value.shape.is_static() else ShapeInfo.NAMED

@@ -12,12 +12,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from netfit.runtimes.ort.graph import Graph, Op, Tensor
+from netfit.runtimes.ort.loading import Form
 from netfit.units import round_up
 
 BLOCK = 8
 """Channels in a block with AVX2. AVX-512 has 16, which changes only the padding."""
-
-REORDERED = "re-laid-out weights"
 
 _CHANNEL_STEP = 4
 _FUSED = ("Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish")
@@ -27,18 +26,18 @@ _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 @dataclass
-class _Twin:
+class _BlockedForm:
     """A tensor's blocked form."""
 
     tensor: Tensor
     readers: int
-    """How many nodes read the original when the twin was made."""
+    """How many nodes read the original when this was made."""
 
 
-class Blocking:
+class NchwcTransformer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._twins: dict[Tensor, _Twin] = {}
+        self._forms: dict[Tensor, _BlockedForm] = {}
         self._reordered_inputs: dict[Tensor, Tensor] = {}
         self._kernels: dict[Tensor, Tensor] = {}
 
@@ -50,9 +49,9 @@ class Blocking:
         for op in self._graph.visit(*rules):
             if op.output.dtype == ir.DataType.FLOAT and len(op.output.shape) == 4 and len(op.outputs) == 1:
                 rules[op.kind](op)
-        for original, twin in self._twins.items():
+        for original, blocked in self._forms.items():
             if original.users or original.is_output:
-                self._reorder_output(original, twin.tensor)
+                self._reorder_output(original, blocked.tensor)
         self._graph.sweep()
 
     def _convolution(self, op: Op) -> None:
@@ -71,7 +70,7 @@ class Blocking:
             padded = channels if depthwise or plain_input else round_up(channels, BLOCK)
             new = kernel.like((round_up(filters, BLOCK), padded, *kernel.shape[2:]))
             copies = [(kernel.size, True), (new.size, False), (new.size, False)]
-            self._kernels[kernel] = self._graph.add_weight(new, op.layer, REORDERED, copies)
+            self._kernels[kernel] = self._graph.add_weight(new, op.layer, Form.REORDERED, copies)
         inputs = [data if plain_input else self._blocked(data, op), self._kernels[kernel], *op.inputs[2:]]
         self._replace(op, "NchwcConv", inputs)
 
@@ -82,35 +81,35 @@ class Blocking:
 
     def _normalisation(self, op: Op) -> None:
         """It becomes a depthwise convolution, into which an activation can then be fused."""
-        if op.inputs[0] in self._twins and all(tensor.constant for tensor in op.inputs[1:]):
-            self._replace(op, "NchwcConv", [self._twins[op.inputs[0]].tensor, *op.inputs[1:3]])
+        if op.inputs[0] in self._forms and all(tensor.constant for tensor in op.inputs[1:]):
+            self._replace(op, "NchwcConv", [self._forms[op.inputs[0]].tensor, *op.inputs[1:3]])
 
     def _resize(self, op: Op) -> None:
         data = op.inputs[0]
         whole = all(new % max(old, 1) == 0 for old, new in zip(data.shape, op.output.shape, strict=False))
         plain = op.attributes.get("mode") == "linear" or op.attributes.get("nearest_mode", "floor") == "floor"
-        if data in self._twins and whole and plain and all(tensor.constant for tensor in op.inputs[1:]):
-            self._replace(op, "NchwcUpsample", [self._twins[data].tensor])
+        if data in self._forms and whole and plain and all(tensor.constant for tensor in op.inputs[1:]):
+            self._replace(op, "NchwcUpsample", [self._forms[data].tensor])
 
     def _concat(self, op: Op) -> None:
-        whole = all(tensor in self._twins and tensor.shape[1] % BLOCK == 0 for tensor in op.inputs)
+        whole = all(tensor in self._forms and tensor.shape[1] % BLOCK == 0 for tensor in op.inputs)
         if whole and op.attributes.get("axis") == 1:
             self._convert(op)
 
     def _binary(self, op: Op) -> None:
-        if not all(tensor in self._twins and tensor.shape == op.output.shape for tensor in op.inputs):
+        if not all(tensor in self._forms and tensor.shape == op.output.shape for tensor in op.inputs):
             return
         for tensor in op.inputs if op.kind != "Mul" and len(set(op.inputs)) == 2 else ():
             conv = self._open_convolution(tensor)
             if conv and not conv.attributes.get("sum"):
                 conv.attributes = {**conv.attributes, "sum": True}
-                self._graph.rewire(conv, [*conv.inputs, self._twins[op.other(tensor)].tensor])
+                self._graph.rewire(conv, [*conv.inputs, self._forms[op.other(tensor)].tensor])
                 self._merge(op, conv)
                 return
         self._convert(op)
 
     def _activation(self, op: Op) -> None:
-        if op.inputs[0] not in self._twins:
+        if op.inputs[0] not in self._forms:
             return
         conv = self._open_convolution(op.inputs[0])
         if conv and op.kind in _FUSED:
@@ -121,30 +120,30 @@ class Blocking:
 
     def _open_convolution(self, tensor: Tensor) -> Op | None:
         """The convolution that makes `tensor`, if more can be fused into it."""
-        twin = self._twins[tensor]
-        conv = twin.tensor.made_by("NchwcConv")
-        return conv if conv and twin.readers == 1 and not conv.activated else None
+        blocked = self._forms[tensor]
+        conv = blocked.tensor.made_by("NchwcConv")
+        return conv if conv and blocked.readers == 1 and not conv.activated else None
 
     def _merge(self, op: Op, conv: Op) -> None:
-        self._twin(op.output, conv.output)
+        self._new_blocked(op.output, conv.output)
         self._graph.remove(op)
 
-    def _twin(self, original: Tensor, tensor: Tensor | None = None) -> Tensor:
-        self._twins[original] = _Twin(tensor or _padded(original), len(original.users) + original.is_output)
-        return self._twins[original].tensor
+    def _new_blocked(self, original: Tensor, tensor: Tensor | None = None) -> Tensor:
+        self._forms[original] = _BlockedForm(tensor or _padded(original), len(original.users) + original.is_output)
+        return self._forms[original].tensor
 
     def _replace(self, op: Op, kind: str, inputs: list[Tensor]) -> None:
-        new = Op(kind, inputs, [self._twin(op.output)], op.layer, op.attributes, activated=op.activated)
+        new = Op(kind, inputs, [self._new_blocked(op.output)], op.layer, op.attributes, activated=op.activated)
         self._graph.remove(op)
         self._graph.add(new)
 
     def _convert(self, op: Op) -> None:
         """An elementwise node works on either layout."""
-        self._graph.rewire(op, [self._twins[tensor].tensor for tensor in op.inputs], [self._twin(op.output)])
+        self._graph.rewire(op, [self._forms[tensor].tensor for tensor in op.inputs], [self._new_blocked(op.output)])
 
     def _blocked(self, tensor: Tensor, reader: Op) -> Tensor:
-        if tensor in self._twins:
-            return self._twins[tensor].tensor
+        if tensor in self._forms:
+            return self._forms[tensor].tensor
         if tensor not in self._reordered_inputs:
             source, transpose = tensor, tensor.made_by("Transpose")
             if transpose and tuple(transpose.attributes.get("perm", ())) == _TO_FIRST and tensor.only_user(reader.kind):
