@@ -19,6 +19,7 @@ from netfit.devices import Device
 from netfit.devices.context import Stack, context_cost
 from netfit.memory import HOST, HOST_OUTSIDE, MAIN, OUTSIDE, Category, Pool, Trace
 from netfit.memory.cuda_cache import CUDA_CACHE
+from netfit.memory.heap import MeanHeap, PinOdds
 from netfit.memory.trace import Alloc
 from netfit.units import MIB
 
@@ -34,50 +35,8 @@ _CODE = {
     "the optimizer": Bounded(2, 1, 4) * MIB,
 }
 
-_MAPPED_FROM = 32 * MIB
-"""glibc raises its threshold for mapping a block by itself up to this (DEFAULT_MMAP_THRESHOLD_MAX in malloc.c)."""
-
-_HOLES = 0.19
-"""Holes in the heap as a share of its fullest, beside one hole the size of its largest block.
-
-Fitted to inference and Adam training of torchvision's resnet34, resnext50_32x4d, mobilenet_v2, shufflenet_v2_x1_0,
-mnasnet0_5, regnet_y_400mf, swin_t and vgg11.
-"""
-
-
-class _AverageHeap:
-    """glibc's malloc under tensors that come and go: large ones are mapped and returned, and the heap only grows.
-
-    Where each hole falls is chance (see `memory.heap`). Their average keeps a smaller job's figure smaller.
-    """
-
-    def __init__(self) -> None:
-        self._mapped = self._in_heap = self._fullest = self._largest = 0
-
-    @property
-    def reserved(self) -> int:
-        return self._mapped + self._fullest + int(_HOLES * self._fullest) + self._largest
-
-    @property
-    def resident(self) -> int:
-        return self.reserved
-
-    def allocate(self, size: int, stream: int = 0) -> int:
-        if size >= _MAPPED_FROM:
-            self._mapped += size
-        else:
-            self._in_heap += size
-            self._fullest, self._largest = max(self._fullest, self._in_heap), max(self._largest, size)
-        return size
-
-    def release(self, handle: int) -> None:
-        if handle >= _MAPPED_FROM:
-            self._mapped -= handle
-        else:
-            self._in_heap -= handle
-
-
-_HEAP = Pool(_AverageHeap)
+_HEAP = Pool(MeanHeap(PinOdds(1 / 8, 1 / 8)))
+"""The odds were fitted to the resident peaks of torchvision's networks, in inference and in training."""
 
 
 def new_trace(device: Device) -> Trace:
