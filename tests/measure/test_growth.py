@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from netfit.measure.growth import Level, judge
-from netfit.measure.history import MOST_NAMES, MOST_SAMPLES, History, Open
+from netfit.measure.growth import Level, classify_growth
+from netfit.measure.history import MOST_NAMES, MOST_SAMPLES, History, PhaseKey
 from netfit.measure.result import Sample, Usage
 from netfit.units import MIB
 
@@ -11,7 +11,7 @@ NOISE = [random.Random(step).uniform(0, 3) for step in range(300)]
 
 
 def over_time(mebibytes):
-    return judge([Level(step / 30, int(mebibytes(step) * MIB)) for step in range(300)], None)
+    return classify_growth([Level(step / 30, int(mebibytes(step) * MIB)) for step in range(300)], None)
 
 
 @pytest.mark.parametrize(
@@ -50,12 +50,12 @@ def test_a_sample_caught_while_the_process_ends_changes_neither_a_leak_s_size_no
 
 
 def test_a_short_recording_is_not_judged():
-    assert judge([Level(step / 100, step * MIB) for step in range(50)], None).kind == "unclear"
-    assert judge([], None).kind == "unclear"
+    assert classify_growth([Level(step / 100, step * MIB) for step in range(50)], None).kind == "unclear"
+    assert classify_growth([], None).kind == "unclear"
 
 
 def test_a_long_recording_keeps_its_peak_and_rate_in_bounded_memory():
-    history, step = History(), Open("step", 1, 1)
+    history, step = History(), PhaseKey("step", 1, 1)
     for index in range(5000):
         for begins, held in ((True, index), (False, index + 1)):
             sample = Sample(index, Usage(held * MIB, (9999 if held == 777 else held) * MIB), None)
@@ -71,5 +71,5 @@ def test_a_long_recording_keeps_its_peak_and_rate_in_bounded_memory():
 def test_names_past_the_limit_are_dropped():
     history = History()
     for index in range(MOST_NAMES + 5):
-        history.mark(Open(f"step {index}", 1, 1), Sample(index, Usage(1, 1), None), begins=True)
+        history.mark(PhaseKey(f"step {index}", 1, 1), Sample(index, Usage(1, 1), None), begins=True)
     assert (len(history.finish()), history.dropped_names) == (MOST_NAMES, True)

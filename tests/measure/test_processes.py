@@ -96,7 +96,7 @@ def test_repeats_tell_a_leak_from_a_jump(keep, kind):
     [(itertools.count(), True), (itertools.repeat(3), False), (itertools.repeat(None), None)],
 )
 def test_a_kill_is_the_kernels_only_if_its_count_rose(monkeypatch, kills, out_of_memory):
-    monkeypatch.setattr(recorder, "kernel_kills", lambda: next(kills))
+    monkeypatch.setattr(recorder, "oom_kill_count", lambda: next(kills))
     measured = measure.run(python("with phase('doomed'): os.kill(os.getpid(), 9)"))
     assert vars(measured.ending) == {"exit_status": 137, "signal": "SIGKILL", "out_of_memory": out_of_memory}
     assert [phase.name for phase in measured.phases] == ["doomed"]

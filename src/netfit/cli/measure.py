@@ -53,19 +53,15 @@ def command(as_json: bool, save: Path | None, html: Path | None, force: bool, **
     MODEL is loaded and run in a fresh process, on the CPU unless --device says otherwise, and shown beside its
     estimate. The exit status is COMMAND's.
     """
-    from netfit.report.measurement import measurement_text
-
     targets = [check_writable(path, force=force) for path in (save, html) if path]
     if len({target.resolve() for target in targets}) < len(targets):
         raise SettingError("--output and --html name the same file; give two names")
     measurement = _measure(as_json=as_json, **what)
     try:
-        write_files(_contents(measurement, save, html), force=force)
+        writers = ((save, measurement.to_json), (html, measurement.to_html))
+        write_files({path: text().encode() for path, text in writers if path}, force=force)
     finally:
-        if as_json:
-            output.print_json(measurement.to_dict())
-        else:
-            output.print_text(measurement_text(measurement))
+        output.print_result(measurement, as_json=as_json)
     status = measurement.ending.exit_status
     if status and not what["saved"]:
         did_not_fit = what["model"] and measurement.ending.out_of_memory is not False
@@ -104,12 +100,3 @@ def _measure(
         return measure.attach(pid, seconds=seconds)
     # With --json, the command's own output moves to standard error and leaves the JSON whole.
     return measure.run(words, stdout=2 if as_json else None)
-
-
-def _contents(measurement: Measurement, save: Path | None, html: Path | None) -> dict[Path, bytes]:
-    contents = {save: measurement.to_json().encode()} if save else {}
-    if html:
-        from netfit.report.measurement_page import measurement_page
-
-        contents[html] = measurement_page(measurement).encode()
-    return contents

@@ -21,7 +21,7 @@ class Level(NamedTuple):
     bytes: int
 
 
-def judge(levels: Sequence[Level], phase: str | None) -> Growth:
+def classify_growth(levels: Sequence[Level], phase: str | None) -> Growth:
     """Judge what was held over time, or before a `phase` first ran and after each of its repeats.
 
     The first third is left for warming up, and the rest is cut into four. Each part's lowest level is what it never

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from netfit.measure.growth import LEAST_REPEATS, Level, judge
+from netfit.measure.growth import LEAST_REPEATS, Level, classify_growth
 from netfit.measure.result import Growth, MarkedPhase, Sample, Usage
 
 MOST_SAMPLES = 1000
 MOST_NAMES = 100
-_TIMES_APART = 3
+_MERGED_FROM = 3
 """A phase's first two times are kept apart; from the third on they are merged."""
 
 
-class Open(NamedTuple):
+class PhaseKey(NamedTuple):
     """What pairs the end of a phase with its beginning."""
 
     name: str
@@ -22,8 +22,8 @@ class Open(NamedTuple):
     thread: int
 
 
-class Series:
-    """When it is full, neighbours are merged in pairs. No peak is lost."""
+class DownsampledSeries:
+    """Samples whose number is bounded: when it is full, neighbours are merged in pairs. No peak is lost."""
 
     def __init__(self) -> None:
         self.samples: list[Sample] = []
@@ -46,26 +46,26 @@ class Series:
 
 class History:
     def __init__(self) -> None:
-        self.timeline = Series()
+        self.timeline = DownsampledSeries()
         self.dropped_names = False
-        self._open: dict[Open, list[tuple[float, Sample]]] = defaultdict(list)
+        self._open: dict[PhaseKey, list[tuple[float, Sample]]] = defaultdict(list)
         """Each unfinished phase's start and what it has used so far."""
         self._phases: dict[tuple[str, int], MarkedPhase] = {}
         self._times: Counter[str] = Counter()
-        self._repeats: dict[str, Series] = {}
+        self._repeats: dict[str, DownsampledSeries] = {}
 
     def add(self, sample: Sample) -> None:
         self.timeline.add(sample)
         for nested in self._open.values():
             nested[:] = [(start, so_far.then(sample)) for start, so_far in nested]
 
-    def mark(self, mark: Open, now: Sample, *, begins: bool) -> None:
+    def mark(self, mark: PhaseKey, now: Sample, *, begins: bool) -> None:
         """`now` has been added already, and its peak belongs to the time before the mark."""
         if mark.name not in self._repeats:
             if len(self._repeats) >= MOST_NAMES:
                 self.dropped_names = True
                 return
-            self._repeats[mark.name] = Series()
+            self._repeats[mark.name] = DownsampledSeries()
             self._repeats[mark.name].add(now)
         if begins:
             self._open[mark].append((now.seconds, Sample(now.seconds, _level(now.host), now.gpu and _level(now.gpu))))
@@ -88,14 +88,14 @@ class History:
             for position, sample in zip(series.positions, series.samples, strict=True)
             if (use := sample.gpu if gpu else sample.host)
         ]
-        return judge(levels, name)
+        return classify_growth(levels, name)
 
-    def _close(self, mark: Open) -> None:
+    def _close(self, mark: PhaseKey) -> None:
         start, used = self._open[mark].pop()
         if not self._open[mark]:
             del self._open[mark]
         self._times[mark.name] += 1
-        first, count = min(self._times[mark.name], _TIMES_APART), 1
+        first, count = min(self._times[mark.name], _MERGED_FROM), 1
         if earlier := self._phases.get((mark.name, first)):
             start, count = earlier.start_seconds, earlier.count + 1
             used = Sample(earlier.end_seconds, earlier.host, earlier.gpu).then(used)

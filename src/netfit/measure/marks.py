@@ -16,17 +16,17 @@ ADDRESS = "NETFIT_MEASURE"
 
 _LONGEST_NAME = 200
 _LONGEST_MESSAGE = 4096
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 
 class Mark(NamedTuple):
     name: str | None
-    """None for a mark that only hands over `peak_bytes`."""
+    """None for a mark that only reports `peak_bytes`."""
     begins: bool
     pid: int
     thread: int
     peak_bytes: int | None
-    """The process's high-water mark since its last mark; None where the kernel's cannot be started afresh."""
+    """The process's high-water mark since its last mark; None where the kernel's cannot be reset."""
 
 
 recorders: dict[Callable[[Mark], None], int] = {}
@@ -62,7 +62,7 @@ def send(name: str | None, *, begins: bool) -> None:
         # A recorder that has gone must not take the user's job with it.
         with contextlib.suppress(OSError, EOFError, ValueError), Client(address) as connection:
             connection.send_bytes(json.dumps(mark).encode())
-            connection.poll(_PATIENCE_SECONDS)
+            connection.poll(_TIMEOUT_SECONDS)
 
 
 @contextlib.contextmanager
@@ -75,7 +75,7 @@ def listening(receive: Callable[[Mark], None]) -> Iterator[str]:
     def serve() -> None:
         while True:
             with contextlib.suppress(OSError, EOFError, ValueError, TypeError), listener.accept() as connection:
-                if connection.poll(_PATIENCE_SECONDS):
+                if connection.poll(_TIMEOUT_SECONDS):
                     receive(Mark(*json.loads(connection.recv_bytes(_LONGEST_MESSAGE))))
             if done.is_set():
                 return

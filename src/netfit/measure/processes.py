@@ -20,67 +20,59 @@ _HIGH_WATER = re.compile(rb"^VmHWM:\s*(\d+) kB", re.M)
 _KILLS = re.compile(rb"^oom_kill (\d+)", re.M)
 
 
-class Family:
-    """A descendant, once seen, is followed even if its parent ends."""
+class ProcessTree:
+    """A process and its descendants. A descendant, once seen, is followed even if its parent ends."""
 
     def __init__(self, root: psutil.Process) -> None:
         self.root = root
-        self.most = 1
-        self.hidden = False
+        self.most_alive = 1
+        self.access_denied = False
         """Whether a descendant could not be read."""
-        self._members = {root: 0}
+        self.members = {root: 0}
         """Each with its high-water mark when last read."""
         self._began = self._searched = time.monotonic()
 
-    @property
-    def members(self) -> list[psutil.Process]:
-        return list(self._members)
-
-    @property
-    def pids(self) -> set[int]:
-        return {member.pid for member in self._members}
-
-    def read(self, handed_over: Mapping[int, int]) -> Usage | None:
+    def read(self, reported_peaks: Mapping[int, int]) -> Usage | None:
         """What is resident now, and the most since the last reading; None if nothing is left.
 
-        `handed_over` has, by process id, the marks of those that have just started theirs afresh.
+        `reported_peaks` has, by process id, the high-water marks of those that have just reset theirs.
         """
         if time.monotonic() - self._searched >= _SEARCH_SECONDS * min(self._searched - self._began, 1):
             self._search()
         resident, shares, spike = [], [], 0
-        for member, before in list(self._members.items()):
+        for member, before in list(self.members.items()):
             try:
                 mark, now = high_water_mark(member), member.memory_info().rss
-                shares.append(_share(member, now) if len(self._members) > 1 else now)
+                shares.append(_proportional_size(member, now) if len(self.members) > 1 else now)
             except psutil.Error as error:
-                self.hidden |= isinstance(error, psutil.AccessDenied)
-                del self._members[member]
+                self.access_denied |= isinstance(error, psutil.AccessDenied)
+                del self.members[member]
                 continue
             resident.append(now)
             if mark is not None:
-                highest = max(mark, handed_over.get(member.pid, 0))
+                highest = max(mark, reported_peaks.get(member.pid, 0))
                 spike = max(spike, highest - now if highest > before else 0)
-                self._members[member] = mark
+                self.members[member] = mark
         if not any(resident):
             return None
-        self.most = max(self.most, sum(map(bool, resident)))
+        self.most_alive = max(self.most_alive, sum(map(bool, resident)))
         total = max(sum(shares), *resident)
         return Usage(total, total + spike)
 
     def add(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
-            self._members.setdefault(psutil.Process(pid), 0)
+            self.members.setdefault(psutil.Process(pid), 0)
 
-    def forget_the_past(self) -> int | None:
-        """Count no peak from before now. Returns the root's mark so far."""
+    def reset_peaks(self) -> int | None:
+        """Count no peak from before now. Returns the root's high-water mark so far."""
         self._search()
-        self._members = {member: high_water_mark(member) or 0 for member in self._members}
-        return self._members[self.root] or None
+        self.members = {member: high_water_mark(member) or 0 for member in self.members}
+        return self.members[self.root] or None
 
     def _search(self) -> None:
         with contextlib.suppress(psutil.Error):
             for child in self.root.children(recursive=True):
-                self._members.setdefault(child, 0)
+                self.members.setdefault(child, 0)
         self._searched = time.monotonic()
 
 
@@ -94,7 +86,7 @@ def high_water_mark(process: psutil.Process) -> int | None:
 
 
 def restart_high_water_mark() -> int | None:
-    """Have Linux start this process's mark afresh, so that lower peaks show too (proc(5)). Returns the old mark."""
+    """Have Linux reset this process's high-water mark, so that lower peaks show too (proc(5)). Returns the old mark."""
     mark = high_water_mark(psutil.Process())
     try:
         with open("/proc/self/clear_refs", "wb", buffering=0) as file:
@@ -104,12 +96,12 @@ def restart_high_water_mark() -> int | None:
     return mark
 
 
-def kernel_kills() -> int | None:
+def oom_kill_count() -> int | None:
     """How many processes Linux has killed for lack of memory, on the machine or under a container's limit."""
     return _find(_KILLS, "/proc/vmstat")
 
 
-def _share(process: psutil.Process, resident: int) -> int:
+def _proportional_size(process: psutil.Process, resident: int) -> int:
     """Its proportional set size, in which a page that forked workers share is split among them."""
     if psutil.LINUX and resident:
         with contextlib.suppress(psutil.AccessDenied):

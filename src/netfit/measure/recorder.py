@@ -1,4 +1,4 @@
-"""Sampling a family of processes on a thread."""
+"""Sampling a process tree on a thread."""
 
 from __future__ import annotations
 
@@ -11,26 +11,29 @@ from collections.abc import Iterator, Mapping
 import psutil
 
 from netfit.measure.gpu import Gpus
-from netfit.measure.history import MOST_NAMES, History, Open
+from netfit.measure.history import MOST_NAMES, History, PhaseKey
 from netfit.measure.marks import Mark
-from netfit.measure.processes import Family, high_water_mark, kernel_kills
+from netfit.measure.processes import ProcessTree, high_water_mark, oom_kill_count
 from netfit.measure.result import Ending, Measurement, Sample, Usage
 
 _INTERVAL_SECONDS = 0.01
-_REST = 10
+_BACKOFF = 10
 """After a costly reading the thread rests this many times as long, so that it takes little of a core."""
 _KILL_SECONDS = 10
 """How long a process that the kernel has killed may take to end."""
 
 
 class Recorder:
+    """Collects samples and marks, from any thread, and makes the `Measurement`."""
+
     def __init__(self, root: psutil.Process, gpus: Gpus) -> None:
-        self.family = Family(root)
+        self.tree = ProcessTree(root)
         self.notes: list[str] = []
+        self._peaks_from_samples = False
         self._gpus, self._history = gpus, History()
         self._lock = threading.Lock()
         self._start = time.monotonic()
-        self._kills = kernel_kills()
+        self._kills = oom_kill_count()
         self._killed_at: float | None = None
         if high_water_mark(psutil.Process()) is None:
             self.notes.append("This system keeps no running high-water mark, so a spike between samples can be missed.")
@@ -41,7 +44,7 @@ class Recorder:
 
         def sample_until_done() -> None:
             cost = 0.0
-            while not done.wait(max(_INTERVAL_SECONDS, _REST * cost)):
+            while not done.wait(max(_INTERVAL_SECONDS, _BACKOFF * cost)):
                 began = time.thread_time()
                 self.sample()
                 cost = time.thread_time() - began
@@ -61,12 +64,11 @@ class Recorder:
 
     def mark(self, mark: Mark) -> None:
         with self._lock:
-            self.family.add(mark.pid)
+            self.tree.add(mark.pid)
             sample = self._sample({mark.pid: mark.peak_bytes or 0})
             if sample and mark.name is not None:
-                self._history.mark(Open(mark.name, mark.pid, mark.thread), sample, begins=mark.begins)
-                if mark.peak_bytes is None:
-                    self._note("A phase's peak comes from samples alone, unless it is the highest so far.")
+                self._history.mark(PhaseKey(mark.name, mark.pid, mark.thread), sample, begins=mark.begins)
+                self._peaks_from_samples |= mark.peak_bytes is None
 
     def include_peak(self, peak_bytes: int) -> None:
         """Count the peak that the kernel reports at a process's end, if no sample saw it."""
@@ -75,7 +77,7 @@ class Recorder:
             last = samples[-1] if samples else Sample(0, Usage(0, 0), None)
             self._history.add(Sample(self._seconds(), Usage(last.host.held_bytes, peak_bytes), last.gpu))
 
-    def kernel_just_killed(self) -> bool | None:
+    def recent_oom_kill(self) -> bool | None:
         """Whether the kernel has killed something for memory in the last moments; None if it does not say."""
         self._watch_kills()
         if self._kills is None:
@@ -86,14 +88,18 @@ class Recorder:
         samples = tuple(self._history.timeline.samples)
         whole = functools.reduce(Sample.then, samples, Sample(0, Usage(0, 0), None))
         phases = self._history.finish()
+        if self._peaks_from_samples:
+            self.notes.append("A phase's peak comes from samples alone, unless it is the highest so far.")
         if not samples:
-            self._note("No sample was taken, so the sizes of 0 in its JSON mean unknown.")
+            self.notes.append("No sample was taken, so the sizes of 0 in its JSON mean unknown.")
         if self._killed_at is not None and not ending.out_of_memory:
-            self._note(f"At {self._killed_at:.1f} s the kernel killed a process for memory; it may have been a child.")
-        if self.family.hidden:
-            self._note("A child belongs to another user and could not be read, so the figures are a lower bound.")
+            self.notes.append(f"At {self._killed_at:.1f} s the kernel killed a process for memory, maybe a child.")
+        if self.tree.access_denied:
+            self.notes.append(
+                "A child belongs to another user and could not be read, so the figures are a lower bound."
+            )
         if self._history.dropped_names:
-            self._note(f"Only {MOST_NAMES} names of phases are kept; give every pass of a loop the same name.")
+            self.notes.append(f"Only {MOST_NAMES} names of phases are kept; give every pass of a loop the same name.")
         return Measurement(
             subject=subject,
             seconds=self._seconds(),
@@ -101,7 +107,7 @@ class Recorder:
             gpu=whole.gpu,
             host_growth=self._history.growth(gpu=False),
             gpu_growth=self._history.growth(gpu=True) if whole.gpu else None,
-            processes=self.family.most,
+            processes=self.tree.most_alive,
             ending=ending,
             phases=phases,
             prediction=None,
@@ -109,24 +115,20 @@ class Recorder:
             samples=samples,
         )
 
-    def _sample(self, handed_over: Mapping[int, int]) -> Sample | None:
+    def _sample(self, reported_peaks: Mapping[int, int]) -> Sample | None:
         self._watch_kills()
-        host = self.family.read(handed_over)
+        host = self.tree.read(reported_peaks)
         if host is None:
             return None
-        gpu = self._gpus.used(self.family.pids)
+        gpu = self._gpus.used({member.pid for member in self.tree.members})
         sample = Sample(self._seconds(), host, None if gpu is None else Usage(gpu, gpu))
         self._history.add(sample)
         return sample
 
     def _watch_kills(self) -> None:
-        kills = kernel_kills()
+        kills = oom_kill_count()
         if kills != self._kills:
             self._kills, self._killed_at = kills, self._seconds()
 
     def _seconds(self) -> float:
         return round(time.monotonic() - self._start, 6)
-
-    def _note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from netfit.display import Displayable
-from netfit.files import atomic_write
+from netfit.files import write_files
 
 SCHEMA = 1
 
@@ -25,6 +26,7 @@ class Usage:
     peak_bytes: int
 
     def then(self, later: Usage) -> Usage:
+        """Over this stretch and the next together."""
         return Usage(later.held_bytes, max(self.peak_bytes, later.peak_bytes))
 
 
@@ -57,6 +59,8 @@ class MarkedPhase:
 
 @dataclass(frozen=True)
 class Growth:
+    """Whether memory kept rising."""
+
     kind: Literal["flat", "jump", "leak", "unclear"]
     """A jump rose and then stayed level; a leak was still rising at the end; unclear needs a longer recording."""
     bytes: int
@@ -71,6 +75,8 @@ class Growth:
 
 @dataclass(frozen=True)
 class Ending:
+    """How the measured process ended."""
+
     exit_status: int | None = None
     """As a shell gives it, so 128 and the number of a signal. None if the process was not netfit's child."""
     signal: str | None = None
@@ -124,5 +130,4 @@ class Measurement(Displayable):
 
     def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write the JSON that `netfit.measure.load` and `netfit measure --from` read."""
-        with atomic_write(path, force=force) as file:
-            file.write(self.to_json().encode())
+        write_files({Path(path): self.to_json().encode()}, force=force)

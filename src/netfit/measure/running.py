@@ -29,7 +29,7 @@ from netfit.units import KIB, format_size
 _SIGNALLED = 128
 """A shell's exit status for a process that a signal ended is this and the signal's number."""
 _SIGKILL = 9
-_PASSED_ON = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_FORWARDED = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def run(
@@ -55,9 +55,9 @@ def run(
         inherited = high_water_mark(psutil.Process()) or 0
         recorder = Recorder(psutil.Process(child.pid), gpus)
         ready.set_result(recorder)
-        with _passing_signals(child), recorder.sampling():
+        with _forwarding_signals(child), recorder.sampling():
             code, peak = _wait(child)
-    if left := sorted(member.pid for member in recorder.family.members if _is_alive(member)):
+    if left := sorted(member.pid for member in recorder.tree.members if _is_alive(member)):
         recorder.notes.append(f"It left process {left[0]} running; `netfit measure --pid {left[0]}` follows that one.")
     # A child's ru_maxrss starts from its parent's mark, so only a higher figure is its own.
     if peak > inherited:
@@ -84,7 +84,7 @@ def attach(pid: int, *, seconds: float | None = None) -> Measurement:
     process, subject = find_process(pid)
     with open_gpus() as gpus:
         recorder = Recorder(process, gpus)
-        if earlier := recorder.family.forget_the_past():
+        if earlier := recorder.tree.reset_peaks():
             recorder.notes.append(
                 f"It had already peaked at {format_size(earlier)}. A lower spike counts only if a sample caught it."
             )
@@ -92,7 +92,7 @@ def attach(pid: int, *, seconds: float | None = None) -> Measurement:
         with recorder.sampling(), contextlib.suppress(KeyboardInterrupt):
             while _is_alive(process) and time.monotonic() < deadline:
                 time.sleep(0.02)
-    return recorder.measurement(subject, Ending(out_of_memory=not _is_alive(process) and recorder.kernel_just_killed()))
+    return recorder.measurement(subject, Ending(out_of_memory=not _is_alive(process) and recorder.recent_oom_kill()))
 
 
 class Recording:
@@ -115,7 +115,7 @@ def record(name: str = "this process") -> Iterator[Recording]:
         recorder = Recorder(psutil.Process(), gpus)
         marks.send(None, begins=False)
         restart_high_water_mark()
-        recorder.family.forget_the_past()
+        recorder.tree.reset_peaks()
         marks.recorders[recorder.mark] = os.getpid()
         try:
             with recorder.sampling():
@@ -149,22 +149,22 @@ def _wait(child: subprocess.Popen[bytes]) -> tuple[int, int]:
 def _ending(code: int, recorder: Recorder) -> Ending:
     status = _SIGNALLED - code if code < 0 else code
     # A shell or launcher passes on its child's kill as a status.
-    killed = recorder.kernel_just_killed() if status == _SIGNALLED + _SIGKILL else False
+    killed = recorder.recent_oom_kill() if status == _SIGNALLED + _SIGKILL else False
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}") if code < 0 else None
     return Ending(status, name, killed)
 
 
 @contextlib.contextmanager
-def _passing_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
+def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
     """Outlive an interruption, so that the command decides what it means and is still reported."""
 
-    def pass_on(number: int, _frame: object) -> None:
+    def forward(number: int, _frame: object) -> None:
         if child.returncode is None and not (number == signal.SIGINT and _in_foreground()):
             with contextlib.suppress(OSError):
                 os.kill(child.pid, number)
 
-    numbers = _PASSED_ON if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, pass_on) for number in numbers}
+    numbers = _FORWARDED if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, forward) for number in numbers}
     try:
         yield
     finally:

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-import psutil
-
 from netfit import measure
 from netfit.analysis.estimate import Estimate
 from netfit.analysis.job import Job, JobSettings, prepare
-from netfit.errors import BudgetError, NetfitError, SettingError, require
+from netfit.devices.host import available_memory
+from netfit.errors import BudgetError, NetfitError, SettingError
 from netfit.measure.gpu import open_gpus
 from netfit.measure.growth import LEAST_REPEATS
 from netfit.measure.result import Measurement, Prediction, Usage
-from netfit.measured_run.child import INTERRUPTED, RUNNERS
 from netfit.memory import Phase
 from netfit.runtimes import find_runtime
 from netfit.shapes import parse_count
@@ -57,19 +56,16 @@ def measure_model(model: str | os.PathLike[str], *, runs: int = 8, **settings: U
 
 def _prepare(source: str | os.PathLike[str], given: JobSettings) -> tuple[Job, list[str]]:
     named = given.get("runtime")
-    if named is not None and find_runtime(named).name not in RUNNERS:
+    runtime = None if named is None else find_runtime(named)
+    if runtime and not runtime.runs_for_real:
         raise SettingError(
             f"runtime: netfit cannot start {named} itself; measure your own command with `netfit measure -- COMMAND`, "
             "or use onnxruntime or netfit"
         )
-    runtime = named and find_runtime(named)
     model = load_model(source, "train" if given.get("mode") == "train" else "infer", runtime.formats if runtime else ())
-    settings = given.copy()
-    settings["runtime"] = named or ("pytorch" if model.format == "pytorch" else "onnxruntime")
-    settings["device"] = given.get("device") or "cpu"
+    default = "pytorch" if model.format == "pytorch" else "onnxruntime"
+    settings: JobSettings = {**given, "runtime": named or default, "device": given.get("device") or "cpu"}
     job = prepare(model, **settings)
-    if job.runtime.name == "onnxruntime":
-        require("onnxruntime", "onnxruntime", "measuring this model")
     if job.settings.device.is_gpu:
         with open_gpus() as gpus:
             if gpus.problem:
@@ -81,7 +77,7 @@ def _prepare(source: str | os.PathLike[str], given: JobSettings) -> tuple[Job, l
 def _refuse_too_large(estimate: Estimate) -> None:
     host = estimate.host.peak if estimate.host else None
     need = host if estimate.job.settings.device.is_gpu else estimate.need
-    available = psutil.virtual_memory().available
+    available = available_memory()
     if need and need.low > available:
         raise BudgetError(
             f"{estimate.job.model.name} would need {format_size(need.likely)}, and this machine has "
@@ -94,14 +90,14 @@ def _run_child(folder: Path, source: str, estimate: Estimate, runs: int) -> Meas
     job = estimate.job
     settings: dict[str, Any] = estimate.settings_dict()
     settings |= {"runtime": job.runtime.name, "device": job.settings.device.name, "budget": job.settings.budget}
-    for name, value in job.settings.options_dict().items():
+    for name, value in job.settings.options.to_dict().items():
         if callable(value) or hasattr(value, "shape"):
             raise SettingError(f"{name}: an object cannot go to a fresh process; use netfit.measure.record() instead")
     request, failure = folder / "request.json", folder / "failure.txt"
     request.write_text(json.dumps({"model": source, "runs": runs, "settings": settings, "path": sys.path}))
     # The model's own printing goes to standard error, where it cannot spoil the result.
-    measurement = measure.run([sys.executable, "-P", "-m", "netfit.measured_run", request, failure], stdout=2)
-    if measurement.ending.exit_status == INTERRUPTED:
+    measurement = measure.run([sys.executable, "-P", "-m", f"{__name__}.child", request, failure], stdout=2)
+    if measurement.ending.exit_status == 128 + signal.SIGINT:
         raise KeyboardInterrupt
     if failure.exists():
         raise NetfitError(json.loads(failure.read_text()))

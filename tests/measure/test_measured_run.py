@@ -1,0 +1,75 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+import netfit
+from netfit import measured_run
+from netfit.measured_run import measure_model
+from netfit.units import MIB
+
+FACTORY = """
+import torch
+
+def wide():
+    return torch.nn.Sequential(torch.nn.Linear(4096, 4096, bias=False))
+"""
+
+
+@pytest.fixture(scope="module")
+def lookup(tmp_path_factory):
+    """40 MiB of weights, and 8 KiB of output for each sample. malloc maps anything past 32 MiB, so sizes are exact."""
+    graph = helper.make_graph(
+        [helper.make_node("Gather", ["table", "ids"], ["rows"])],
+        "lookup",
+        [helper.make_tensor_value_info("ids", TensorProto.INT64, ["batch"])],
+        [helper.make_tensor_value_info("rows", TensorProto.FLOAT, ["batch", 2048])],
+        [numpy_helper.from_array(np.ones((5120, 2048), np.float32), "table")],
+    )
+    path = tmp_path_factory.mktemp("models") / "lookup.onnx"
+    onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), path)
+    return path
+
+
+def growth(measurement):
+    """The peak of the runs, measured and predicted, above the libraries."""
+    imported, _, *runs = measurement.phases
+    predicted = measurement.prediction
+    real = max(phase.host.peak_bytes for phase in runs) - imported.host.held_bytes
+    return real, predicted.first_run.then(predicted.steady).peak_bytes - predicted.baseline_bytes
+
+
+@pytest.mark.parametrize("runtime", [None, "netfit"])
+def test_a_converted_model_goes_through_every_phase(runtime):
+    measured = measure_model("zoo:leela-1x32", runtime=runtime, batch=2, runs=6)
+    counts = [(phase.name, phase.count) for phase in measured.phases]
+    assert counts == [("import", 1), ("load", 1), ("run", 1), ("run", 1), ("run", 4)]
+    assert (measured.prediction.runtime, measured.prediction.settings["batch"]) == (runtime or "onnxruntime", 2)
+
+
+def test_the_weights_and_the_batch_are_really_taken(lookup):
+    """The margin is for the session's own code, and is less than either part."""
+    real, predicted = growth(measure_model(lookup, batch=16384, runs=6))
+    assert 168 * MIB <= real <= 184 * MIB
+    assert predicted == pytest.approx(real, rel=0.05)
+
+
+def test_pytorch_really_trains(tmp_path, monkeypatch):
+    """Adam holds the weights, their gradients and two moments, and its update makes two more of their size."""
+    (tmp_path / "measured_models.py").write_text(FACTORY)
+    monkeypatch.syspath_prepend(tmp_path)
+    measured = measure_model("measured_models:wide", mode="train", optimizer="adam", input=(4096,), runs=6)
+    real, predicted = growth(measured)
+    assert real // (64 * MIB) == 6
+    assert predicted == pytest.approx(real, rel=0.07)
+
+
+def test_a_model_too_large_for_this_machine_is_not_run(monkeypatch):
+    monkeypatch.setattr(measured_run, "available_memory", lambda: 10 * MIB)
+    with pytest.raises(netfit.BudgetError, match="was not run"):
+        measure_model("zoo:leela-1x8")
+
+
+def test_a_refusal_in_the_fresh_process_comes_back_as_one():
+    with pytest.raises(netfit.NetfitError, match="precision"):
+        measure_model("zoo:leela-1x8", precision="fp16")
