@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import gzip
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -20,14 +20,6 @@ GZIP_MAGIC = b"\x1f\x8b"
 LINE_END = r"\r{0,2}\n|\r"
 """LF, CRLF, CR, and the CR CR LF that comes of converting CRLF text a second time."""
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 _LINE = re.compile(rf"[^\r\n]*+(?:{LINE_END})|[^\r\n]+")
 
 
@@ -65,7 +57,7 @@ class TextFile:
 
     def encode(self, text: str, target: Path) -> bytes:
         """`text` saved the way this file was, but left unpacked unless the name of `target` says gzip."""
-        content = self.mark + text.encode(self.encoding)
+        content = self.mark + text.encode(self.encoding, "surrogateescape")
         return gzip.compress(content, mtime=0) if self.gzipped and target.suffix.lower() == ".gz" else content
 
 
@@ -95,18 +87,13 @@ def unreadable(path: Path, error: OSError) -> FileError:
 
 
 def find_encoding(head: bytes) -> tuple[str, bytes]:
-    """The encoding that a file's first bytes show, and its byte-order mark. UTF-8 if they show none."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding, mark
-    even, odd = head[0:1024:2], head[1:1024:2]
-    for encoding, low, high in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
-        if 2 * high.count(0) > len(high) > 8 * low.count(0):  # mostly ASCII, whose high byte is zero
-            return encoding, b""
-    return "utf-8", b""
+    """The Unicode encoding that a file's first bytes show, with its byte order, and its byte-order mark."""
+    mark = head[: len("".encode(json.detect_encoding(head)))]
+    return json.detect_encoding(head[len(mark) :]).removesuffix("-sig"), mark
 
 
 def read_text(path: Path, limit: int = limits.TEXT_BYTES) -> TextFile:
+    """Read a whole text file. Bytes of a legacy encoding become lone surrogates, which are written back unchanged."""
     with open_bytes(path) as file:
         content = file.read(limit + 1)
         gzipped = isinstance(file, gzip.GzipFile)
@@ -115,10 +102,7 @@ def read_text(path: Path, limit: int = limits.TEXT_BYTES) -> TextFile:
             path, f"holds over {format_size(limit)} of text, past the limit; check that it is the right file"
         )
     encoding, mark = find_encoding(content)
-    content = content[len(mark) :]
     try:
-        return TextFile(str(path), content.decode(encoding), encoding, mark, gzipped)
+        return TextFile(str(path), content[len(mark) :].decode(encoding, "surrogateescape"), encoding, mark, gzipped)
     except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            raise FileError(path, f"is not valid {encoding.upper()} at byte {error.start}; save it as UTF-8") from error
-        return TextFile(str(path), content.decode("latin-1"), "latin-1", mark, gzipped)
+        raise FileError(path, f"is not valid {encoding.upper()} at byte {error.start}; save it as UTF-8") from error

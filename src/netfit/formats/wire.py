@@ -81,7 +81,7 @@ class WireFile:
         return self.fields(field.start, field.end)
 
     def text(self, field: Field) -> str:
-        return self.read(field.start, field.end).decode("utf-8", "replace")
+        return self.read(field.start, field.end).decode("utf-8", "backslashreplace")
 
     def integers(self, field: Field) -> list[int]:
         """The values of a repeated varint field, packed or not, as signed 64-bit numbers."""

@@ -239,8 +239,6 @@ def _named(word: str, choices: dict[str, Any]) -> tuple[Any, str]:
 
 
 def _unquote(text: str) -> str:
-    content = "".join(part[1:-1] for part in re.findall(STRING, text))
-    if "\\" not in content:
-        return content
-    raw = _ESCAPE.sub(lambda found: codecs.decode(found[0], "unicode_escape").encode("latin-1"), content.encode())
-    return raw.decode("utf-8", "replace")
+    content = "".join(part[1:-1] for part in re.findall(STRING, text)).encode("utf-8", "surrogateescape")
+    raw = _ESCAPE.sub(lambda found: codecs.decode(found[0], "unicode_escape").encode("latin-1"), content)
+    return raw.decode("utf-8", "backslashreplace")

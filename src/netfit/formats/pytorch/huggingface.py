@@ -133,7 +133,7 @@ def _read_config(transformers: Any, place: str) -> Any:
     text = read_text(path).text
     json.loads(text, object_hook=partial(_check_layers, path))
     with TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(text, "utf-8")
+        Path(folder, "config.json").write_text(text, "utf-8", "replace")
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
