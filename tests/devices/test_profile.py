@@ -56,7 +56,7 @@ def test_a_like_convolution_takes_the_measured_algorithm(card):
 
 def test_a_formula_is_corrected_by_as_much_as_it_was_off(card):
     larger = MeasuredWorkspace(MEASURED, Direction.FORWARD, round(1.1 * 28_311_552))
-    newer = replace(card.profile, workspaces=(larger,)).device("newer")
+    newer = replace(card, profile=replace(card.profile, workspaces=(larger,)))
     other = MEASURED._replace(batch=64)
     sizes = [workspace(other, Direction.FORWARD, device).likely for device in (card, newer)]
     assert sizes[1] == pytest.approx(1.1 * sizes[0], rel=0.001)

@@ -127,7 +127,7 @@ def test_json_saved_by_a_windows_shell_loads(tmp_path):
         ("", "not a measurement"),
         ("[" * 100_000, "not a measurement"),
         ('{"schema": 2}', "upgrade netfit"),
-        ('{"schema": 1, "subject": "x", "seconds": NaN}', "seconds is missing or wrong"),
+        (json.dumps(json.loads(STORED.read_text()) | {"seconds": float("nan")}), "seconds must be a number"),
     ],
     ids=["empty", "nested", "later", "nan"],
 )

@@ -17,7 +17,6 @@ from netfit.devices.cudnn import Convolution, Direction
 from netfit.devices.local import describe, nvml_session
 from netfit.errors import SettingError
 from netfit.measure.gpu import Gpus
-from netfit.runtimes.pytorch.real import RealRun
 
 _REMEDY = "run it on the machine that has the GPU, then copy the profile here"
 _STEPS = 3
@@ -98,7 +97,7 @@ class TorchGpu:
         torch._C._cuda_clearCublasWorkspaces()  # A fresh process, which is what is predicted, starts without them.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        run = RealRun(job.model, job.settings)
+        run = job.runtime.real_run(job.model, job.settings)
         run.load()
         for _ in range(_STEPS):
             run.step()

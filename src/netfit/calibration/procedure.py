@@ -76,7 +76,7 @@ def calibrate(
         workspaces=workspaces,
     )
     progress("Checking netfit's predictions")
-    checks = _check(ran, profile.device("profile"), notes)
+    checks = _check(ran, Device.from_profile("profile", profile), notes)
     return replace(profile, checks=checks, note=" ".join([*gpu.caveats(), *notes]))
 
 

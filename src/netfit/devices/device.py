@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-if TYPE_CHECKING:
-    from netfit.devices.profile import Profile
+from netfit.devices.profile import Profile
 
 
 @dataclass(frozen=True, slots=True)
 class Device:
+    """The host, a particular card, or a kind of GPU."""
+
     name: str
     kind: Literal["cpu", "cuda", "opencl"]
     memory: int | None = None
@@ -26,6 +27,10 @@ class Device:
     """`memory` was worked out from the card's total size, for want of a report of what can be used."""
     profile: Profile | None = field(default=None, repr=False)
     """What `netfit calibrate` measured on this card, which takes the place of what is modelled."""
+
+    @classmethod
+    def from_profile(cls, name: str, profile: Profile) -> Device:
+        return cls(name, "cuda", profile.memory, profile.compute_capability, profile.card, profile=profile)
 
     @property
     def is_gpu(self) -> bool:

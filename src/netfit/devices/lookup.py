@@ -52,4 +52,4 @@ def _from_file(name: str) -> Device:
     if not os.path.isfile(name):
         problem = "is not a regular file" if os.path.exists(name) else "does not exist"
         raise FileError(name, f"{problem}; give a profile from `netfit calibrate`, or a card from `netfit devices`")
-    return read_profile(Path(name)).device(name)
+    return Device.from_profile(name, read_profile(Path(name)))

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 
 from netfit.bounds import Bounded
-from netfit.devices.cudnn.convolution import Algorithm, Convolution, Direction
+from netfit.devices.convolution import Algorithm, Convolution, Direction
 from netfit.devices.cudnn.measured import from_measurements
 from netfit.devices.cudnn.sizes import (
     FFT_TILE,

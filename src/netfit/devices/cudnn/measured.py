@@ -5,16 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from netfit.bounds import Bounded
-from netfit.devices.cudnn.convolution import Algorithm, Convolution, Direction
+from netfit.devices.convolution import Algorithm, Convolution, Direction
 from netfit.devices.cudnn.sizes import algorithm_sizes
 from netfit.devices.device import Device
+from netfit.devices.profile import MeasuredWorkspace, Profile
 from netfit.units import KIB
-
-if TYPE_CHECKING:
-    from netfit.devices.profile import MeasuredWorkspace, Profile
 
 _NEGLIGIBLE = 64 * KIB
 """Added to both sides of a ratio, so that tables of offsets and allocator rounding do not decide it."""

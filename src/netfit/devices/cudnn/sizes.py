@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from types import MappingProxyType
 
-from netfit.devices.cudnn.convolution import Algorithm, Convolution, Direction
+from netfit.devices.convolution import Algorithm, Convolution, Direction
 from netfit.devices.device import Device
 from netfit.units import round_up
 
@@ -101,9 +101,7 @@ def _fft(conv: Convolution, direction: Direction) -> int | None:
     if conv.stride != (1, 1) or side not in _FFT_SIDES:
         return None
     inputs, filters, outputs = conv.batch * conv.channels, conv.channels * conv.filters, conv.batch * conv.filters
-    result = {Direction.FORWARD: outputs, Direction.BACKWARD_DATA: inputs, Direction.BACKWARD_FILTER: filters}[
-        direction
-    ]
+    result = {Direction.FORWARD: outputs, Direction.BACKWARD_DATA: inputs}.get(direction, filters)
     planes = max(inputs + filters + outputs - result, result)
     flipped = outputs * conv.pixels if direction is Direction.BACKWARD_FILTER else filters * conv.taps
     return 2 * planes * side * _spectrum_row(side) + max(4 * flipped, 24 * side * side)

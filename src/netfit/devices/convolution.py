@@ -68,5 +68,5 @@ class Convolution(NamedTuple):
         )
 
     def _output(self, axis: int, size: int) -> int:
-        reach = self.dilation[axis] * (self.kernel[axis] - 1) + 1
-        return max((size + 2 * self.padding[axis] - reach) // self.stride[axis] + 1, 1)
+        dilated = self.dilation[axis] * (self.kernel[axis] - 1) + 1
+        return max((size + 2 * self.padding[axis] - dilated) // self.stride[axis] + 1, 1)
