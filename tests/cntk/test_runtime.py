@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 import netfit
 from netfit.formats.cntk.network import Dynamic, Tensor
 from netfit.memory import Category, Phase
-from netfit.runtimes.cntk import cpu, gpu, matrix_pool
+from netfit.runtimes.cntk import matrix_pool
+from netfit.runtimes.cntk.cpu import CntkRole
+from netfit.runtimes.cntk.options import CAP
 from netfit.runtimes.cntk.process import VALUES
 from netfit.units import GIB, MIB
 from tests.cntk.writer import BATCH, STEPS, Graph, Zeros, recurrent_network, values
@@ -73,32 +75,32 @@ def test_onnx_runtime_makes_no_such_jump():
 
 def test_generic_kernels_grow_with_threads_and_not_the_batch(convolution):
     unrolled = 4 * 9 * 16 * 400
-    assert held(convolution(), batch=5)[cpu.UNROLLED] == 4 * unrolled
-    assert held(convolution(), {"threads": 7, cpu.CAP: 1})[cpu.UNROLLED] == 7 * unrolled
-    assert held(convolution(size=1))[cpu.UNROLLED] == 0
-    assert held(convolution(size=1, stride=2))[cpu.UNROLLED] == 4 * 4 * 16 * 100
+    assert held(convolution(), batch=5)[CntkRole.UNROLLED] == 4 * unrolled
+    assert held(convolution(), {"threads": 7, CAP: 1})[CntkRole.UNROLLED] == 7 * unrolled
+    assert held(convolution(size=1))[CntkRole.UNROLLED] == 0
+    assert held(convolution(size=1, stride=2))[CntkRole.UNROLLED] == 4 * 4 * 16 * 100
     # The first layer needs no gradient of its input, so there is one more set, with partial sums of the kernel.
-    assert held(convolution(), batch=2, mode="train")[cpu.UNROLLED] == 4 * (2 * unrolled + 4 * 9 * 16 * 24)
+    assert held(convolution(), batch=2, mode="train")[CntkRole.UNROLLED] == 4 * (2 * unrolled + 4 * 9 * 16 * 24)
 
 
 def test_avx2_kernels_copy_what_is_in_blocks_of_eight(convolution):
     avx2 = {"mkl_kernels": "avx2"}
-    assert held(convolution(), avx2, batch=5)[cpu.COPIES] == 4 * (9 * 16 * 24 + 5 * 400 * (16 + 24))
-    assert held(convolution(channels=3), avx2)[cpu.COPIES] == 4 * (9 * 3 * 24 + 400 * 24)
+    assert held(convolution(), avx2, batch=5)[CntkRole.COPIES] == 4 * (9 * 16 * 24 + 5 * 400 * (16 + 24))
+    assert held(convolution(channels=3), avx2)[CntkRole.COPIES] == 4 * (9 * 3 * 24 + 400 * 24)
     odd = held(convolution(filters=20), avx2)
-    assert (odd[cpu.COPIES], odd[cpu.UNROLLED]) == (0, 4 * 4 * 9 * 16 * 400)
+    assert (odd[CntkRole.COPIES], odd[CntkRole.UNROLLED]) == (0, 4 * 4 * 9 * 16 * 400)
 
 
 def test_index_tables_ignore_the_batch(convolution):
-    assert held(convolution(), batch=9)[cpu.TABLES] == 16 * 24 * 400 + 12 * 9 * (9 * 16)
+    assert held(convolution(), batch=9)[CntkRole.TABLES] == 16 * 24 * 400 + 12 * 9 * (9 * 16)
 
 
 def test_uneven_padding_unrolls_the_minibatch_up_to_the_cap(convolution):
-    assert held(convolution(size=2), batch=5)[cpu.SHARED] == 4 * 5 * 400 * (4 * 16 + 24)
-    assert held(convolution(size=2), {cpu.CAP: 1}, batch=5)[cpu.SHARED] == 4 * 400 * 4 * 16
+    assert held(convolution(size=2), batch=5)[CntkRole.SHARED] == 4 * 5 * 400 * (4 * 16 + 24)
+    assert held(convolution(size=2), {CAP: 1}, batch=5)[CntkRole.SHARED] == 4 * 400 * 4 * 16
     capped = convolution(size=2, maxTempMemSizeInSamples=2)
-    assert held(capped, batch=5)[cpu.SHARED] == 4 * 2 * 400 * (4 * 16 + 24)
-    assert held(capped, {cpu.CAP: 0}, batch=5)[cpu.SHARED] == 4 * 5 * 400 * (4 * 16 + 24)
+    assert held(capped, batch=5)[CntkRole.SHARED] == 4 * 2 * 400 * (4 * 16 + 24)
+    assert held(capped, {CAP: 0}, batch=5)[CntkRole.SHARED] == 4 * 5 * 400 * (4 * 16 + 24)
 
 
 def test_a_chain_shares_two_matrices_and_training_keeps_what_gradients_read(tmp_path):
@@ -158,8 +160,10 @@ def test_a_gpu_autotunes_on_the_second_minibatch_within_the_cap_and_the_card():
     assert "max_temp_mem_size_in_samples=1" in next(each.advice for each in free.findings if each.id == "autotuning")
     assert any("not measured" in phrase for phrase in free.replay.modelled)
     assert free.host.peak.likely > 4 * free.replay.parameters
-    capped = estimate(options={cpu.CAP: 1})
-    assert max(b.size for b in capped.timeline.buffers if b.label == gpu.SEARCH) == 4 * 64 * 224 * 224 < search(free)
+    capped = estimate(options={CAP: 1})
+    assert (
+        max(b.size for b in capped.timeline.buffers if b.label == CntkRole.SEARCH) == 4 * 64 * 224 * 224 < search(free)
+    )
     crowded = estimate(device="v100-16gb", in_use="13GiB")
     assert 0 < search(crowded) < search(free)
     assert crowded.peak_bytes < crowded.budget_bytes
@@ -186,9 +190,9 @@ def test_another_precision_is_refused_and_dilation_warns(convolution):
 def test_knobs_scales_and_instructions():
     job = netfit.estimate("zoo:alexnet", runtime="cntk", batch=4, options={"threads": 40}).job
     knobs = {knob.name: [step.value for step in knob.steps] for knob in job.runtime.knobs(job.model, job.settings)}
-    assert knobs == {"threads": [38, 36, 34, *range(32, 0, -1)], cpu.CAP: [1], "batch": [3, 2, 1]}
+    assert knobs == {"threads": [38, 36, 34, *range(32, 0, -1)], CAP: [1], "batch": [3, 2, 1]}
     assert [scale.name for scale in job.runtime.scales(job.model, job.settings)] == ["batch", "threads"]
-    after = job.changed({"threads": 2, cpu.CAP: 1, "batch": 2}).settings
+    after = job.changed({"threads": 2, CAP: 1, "batch": 2}).settings
     lines = job.runtime.instructions(job.model, job.settings, after)
     assert len(lines) == 3
     for line in lines:

@@ -4,12 +4,12 @@ import math
 import struct
 
 import numpy as np
-from netfit.text import TextFile
 
 import netfit
 from netfit.formats.darknet import from_text
 from netfit.formats.darknet.parameters import stored_tensors
 from netfit.formats.darknet.shapes import infer_shapes, input_dims
+from netfit.text import TextFile
 
 
 def cfg(*sections, net="batch=4 subdivisions=2 width=8 height=8 channels=3"):

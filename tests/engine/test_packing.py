@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netfit.memory.packing import ArenaBuffer, ALIGNMENT, Packing, lower_bound, pack
+from netfit.memory.packing import ALIGNMENT, ArenaBuffer, Packing, lower_bound, pack
 from netfit.memory.packing_check import InvalidPackingError, validate
 from netfit.units import round_up
 
@@ -26,8 +26,15 @@ def test_every_packing_is_valid_and_between_its_bounds(rows):
     buffers = [ArenaBuffer(size, start, start + life) for size, start, life in rows]
     packing = pack(buffers)
     validate(buffers, packing)
-    most_alive = max(sum(round_up(size, ALIGNMENT) for size, start, end in buffers if start <= now < end) for now in range(31))
-    assert most_alive == lower_bound(buffers) <= packing.size <= sum(round_up(buffer.size, ALIGNMENT) for buffer in buffers)
+    most_alive = max(
+        sum(round_up(size, ALIGNMENT) for size, start, end in buffers if start <= now < end) for now in range(31)
+    )
+    assert (
+        most_alive
+        == lower_bound(buffers)
+        <= packing.size
+        <= sum(round_up(buffer.size, ALIGNMENT) for buffer in buffers)
+    )
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,6 @@ def to_onnx(model: Model[Any], request: Lowering) -> onnx_ir.Model:
         raise SettingError(
             f"{model.name}: netfit does not convert PyTorch models; use torch.onnx.export, then pass that"
         )
-    lowered: onnx_ir.Model = importlib.import_module(f"{__name__}.{_PACKAGES[model.format]}.lower").lower(
-        model, request
-    )
+    lower = importlib.import_module(f"{__name__}.{_PACKAGES[model.format]}.lower").lower
+    lowered: onnx_ir.Model = lower(model, request)
     return lowered

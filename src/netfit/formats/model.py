@@ -16,6 +16,8 @@ Network_co = TypeVar("Network_co", covariant=True)
 
 @dataclass(frozen=True, eq=False)
 class Model(Generic[Network_co]):
+    """A network that has been read or built, ready to be estimated under any settings."""
+
     name: str
     format: str
     network: Network_co

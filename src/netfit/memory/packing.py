@@ -52,7 +52,8 @@ def pack(buffers: Sequence[ArenaBuffer]) -> Packing:
     for key in orders:
         offsets = _first_fit(buffers, sorted(range(len(buffers)), key=[key(buffer) for buffer in buffers].__getitem__))
         size = max(
-            (offset + round_up(buffer.size, ALIGNMENT) for offset, buffer in zip(offsets, buffers, strict=True)), default=0
+            (offset + round_up(buffer.size, ALIGNMENT) for offset, buffer in zip(offsets, buffers, strict=True)),
+            default=0,
         )
         packings.append(Packing(tuple(offsets), size, bound))
         if size == bound:

@@ -7,7 +7,7 @@ from typing import Any
 
 from netfit.formats.cntk.dictionary import Axis
 from netfit.formats.cntk.geometry import WHOLE
-from netfit.formats.cntk.network import CONSTANT, INPUT, PARAMETER, Block, Dynamic, Network, Node, Tensor
+from netfit.formats.cntk.network import CONSTANT, INPUT, PARAMETER, BlockFunction, Dynamic, Network, Node, Tensor
 from netfit.formats.cntk.rules import Minibatch, output
 from netfit.shapes import Shape
 
@@ -82,7 +82,7 @@ class Layers:
         y = self.add(f"{name}.inverse", "Reciprocal", self.add(f"{name}.exp", "Exp", y))
         y = self.add(name, "ElementTimes", x, y)
         terms = {"depthRadius": radius, "bias": bias, "alpha": alpha, "beta": beta}
-        self._nodes[y] = replace(self._nodes[y], block=Block("LocalResponseNormalization", (x,), terms))
+        self._nodes[y] = replace(self._nodes[y], block=BlockFunction("LocalResponseNormalization", (x,), terms))
         return y
 
     def _convolution(self, name: str, x: int, filters: int, size: Kernel, stride: int, pad: bool) -> int:

@@ -25,7 +25,6 @@ class Span(NamedTuple):
     """Positions that the window takes."""
     lower: int
     """Padding before the first element. Automatic padding can make it negative, which crops."""
-    automatic: bool
 
     @property
     def upper(self) -> int:
@@ -116,22 +115,22 @@ def _padding(node: Node, given: int, rank: int) -> list[tuple[int, int, int]]:
 
 def _spans(node: Node, sizes: Shape, kernel: Sequence[int], strides: Sequence[int], given: int) -> tuple[Span, ...]:
     dilations = _per_axis(node.each("dilation", int, (1,)), given, (1,) * len(sizes))
-    round_up = node.get("ceilOutDim", int, 0)
+    ceil_mode = node.get("ceilOutDim", int, 0)
     spans = []
     for size, extent, stride, dilation, (automatic, lower, upper) in zip(
         sizes, kernel, strides, dilations, _padding(node, given, len(sizes)), strict=True
     ):
         if min(size, extent, stride, dilation) < 1 or min(lower, upper) < 0:
             raise InvalidNodeError("its window, strides and dilation must be positive")
-        reach = (extent - 1) * dilation + 1
-        room = size - 1 if automatic else size + lower + upper - reach
+        dilated = (extent - 1) * dilation + 1
+        room = size - 1 if automatic else size + lower + upper - dilated
         if room < 0:
-            raise InvalidNodeError(f"its window of {reach} is larger than its input of {format_shape(sizes[::-1])}")
-        count = (room + (stride - 1 if round_up else 0)) // stride + 1
+            raise InvalidNodeError(f"its window of {dilated} is larger than its input of {format_shape(sizes[::-1])}")
+        count = (room + (stride - 1 if ceil_mode else 0)) // stride + 1
         if automatic:
             # The windows' centres sit in the middle of the input; C's division rounds towards zero.
-            lower = (reach - 1) // 2 - math.trunc((room - (count - 1) * stride) / 2)
-        spans.append(Span(size, extent, stride, dilation, count, lower, bool(automatic)))
+            lower = (dilated - 1) // 2 - math.trunc((room - (count - 1) * stride) / 2)
+        spans.append(Span(size, extent, stride, dilation, count, lower))
     return tuple(spans)
 
 

@@ -18,7 +18,7 @@ from netfit.formats.cntk.network import (
     OPS,
     PARAMETER,
     SECOND_OUTPUT,
-    Block,
+    BlockFunction,
     Dynamic,
     Network,
     Node,
@@ -78,7 +78,7 @@ class _Graph:
         return Network(self._source, nodes, tuple((name, index[uid]) for name, uid in named), tuple(loops))
 
     def _node(
-        self, uid: str, inputs: tuple[int, ...], name: str | None, saved: Tensor | None, block: Block | None
+        self, uid: str, inputs: tuple[int, ...], name: str | None, saved: Tensor | None, block: BlockFunction | None
     ) -> Node:
         name = name or self._name(uid)
         if function := self._function_of(uid):
@@ -164,10 +164,10 @@ class _Graph:
         except graphlib.CycleError as error:
             raise self._broken(f"{error.args[1][0]} depends on itself without a delay") from None
 
-    def _block_labels(self, index: Mapping[str, int]) -> tuple[dict[str, str], dict[str, Block]]:
+    def _block_labels(self, index: Mapping[str, int]) -> tuple[dict[str, str], dict[str, BlockFunction]]:
         """The node that gives a block's result takes the block's name."""
         names: dict[str, str] = {}
-        blocks: dict[str, Block] = {}
+        blocks: dict[str, BlockFunction] = {}
         for uid in self._blocks:
             function, result = self._functions[uid], self._resolve(f"{uid}{_OUTPUT}0")
             arguments = [self._resolve(argument) for argument in self._uids(function, f"{_MAP}_values")]
@@ -177,7 +177,7 @@ class _Graph:
                 names[result] = name
             op = str(function.get("block_function_op_name"))
             blocks.setdefault(
-                result, Block(op, tuple(index[argument] for argument in arguments), _attributes(function))
+                result, BlockFunction(op, tuple(index[argument] for argument in arguments), _attributes(function))
             )
         return names, blocks
 

@@ -61,8 +61,8 @@ class Tensor(NamedTuple):
         return math.prod(self.shape)
 
 
-class Block(NamedTuple):
-    """A block, as the node that gives its result remembers it."""
+class BlockFunction(NamedTuple):
+    """A composite function such as a Dense layer, as the node that gives its result remembers it."""
 
     op: str
     arguments: tuple[int, ...]
@@ -84,7 +84,7 @@ class Node:
     """What the file says of the output: always for a leaf, otherwise where a block or a loop reads it."""
     values: Array | float | None = None
     """A parameter's or a constant's: their place in the file, or one value for every element."""
-    block: Block | None = None
+    block: BlockFunction | None = None
 
     @property
     def is_weight(self) -> bool:

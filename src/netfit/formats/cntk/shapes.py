@@ -18,7 +18,7 @@ from netfit.units import format_shape
 Tensors: TypeAlias = list[Tensor | None]
 """By node; None where an unknown op hides the shape."""
 
-_ONE_SAMPLE = Minibatch()
+ONE_SAMPLE = Minibatch()
 _LOOP_PASSES = 16
 _CHECK_IN_CNTK = "; check that CNTK itself can evaluate the model"
 
@@ -38,9 +38,9 @@ def declared(node: Node) -> Tensor:
     return node.saved
 
 
-def main_input(network: Network) -> int | None:
-    """The input that a bare shape is for: the first with the most axes."""
-    return max(inputs_of(network).values(), key=lambda index: len(declared(network.nodes[index]).shape), default=None)
+def has_free_input(network: Network) -> bool:
+    """Whether the file leaves the size of an input open."""
+    return any(min(declared(network.nodes[index]).shape, default=1) < 1 for index in inputs_of(network).values())
 
 
 def with_inputs(network: Network, spec: InputSpec | None) -> Network:
@@ -74,13 +74,15 @@ def with_inputs(network: Network, spec: InputSpec | None) -> Network:
 def _given_shapes(network: Network, spec: InputSpec | None) -> dict[int, Shape]:
     if spec is None:
         return {}
+    known, given = inputs_of(network), {}
     if not isinstance(spec, Mapping):
-        if (index := main_input(network)) is None:
+        if not known:
             raise SettingError(f"input: {network.source} has no input; leave it out")
+        # A bare shape is for the first input with the most axes.
+        index = max(known.values(), key=lambda index: len(declared(network.nodes[index]).shape))
         saved = declared(network.nodes[index]).shape
         shape = spec[::-1] + saved[2:] if len(spec) == 2 and len(saved) == 3 else spec[::-1]
         return {index: _checked(network.nodes[index], shape, "without the batch")}
-    known, given = inputs_of(network), {}
     for name, full in spec.items():
         if name not in known:
             raise SettingError(f"input: {network.source} has no input {name!r}. {suggestion(name, known)}")
@@ -99,7 +101,7 @@ def _checked(node: Node, shape: Shape, where: str) -> Shape:
 
 def _global_poolings(network: Network) -> list[int]:
     """CNTK saves a global pooling with the size of its input as the window."""
-    if any(min(declared(network.nodes[index]).shape, default=1) < 1 for index in inputs_of(network).values()):
+    if has_free_input(network):
         return []
     tensors = infer(network)
     return [
@@ -114,7 +116,7 @@ def _global_poolings(network: Network) -> list[int]:
     ]
 
 
-def infer(network: Network, minibatch: Minibatch = _ONE_SAMPLE) -> Tensors:
+def infer(network: Network, minibatch: Minibatch = ONE_SAMPLE) -> Tensors:
     """Where a rule cannot be applied, the shape that the file holds stands in, if it holds one."""
     tensors = [node.saved for node in network.nodes]
     loops = {loop.start: loop for loop in network.loops}

@@ -124,7 +124,9 @@ class PlanBuilder:
             rings.update(link.ring for link in chain if link.ring)
         return stages, rings
 
-    def _buffers(self, stages: Sequence[Stage], rings: Mapping[Storage, int]) -> dict[Storage | StreamSlot, ArenaBuffer]:
+    def _buffers(
+        self, stages: Sequence[Stage], rings: Mapping[Storage, int]
+    ) -> dict[Storage | StreamSlot, ArenaBuffer]:
         numbers = [number for number, stage in enumerate(stages) for _ in stage.positions]
         return {
             storage: ArenaBuffer(storage.size(rings.get(storage)), numbers[storage.first], numbers[storage.last] + 1)

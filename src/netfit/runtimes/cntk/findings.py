@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from netfit.memory import Category, Phase, Timeline
-from netfit.runtimes import Changes, Finding, Settings
-from netfit.runtimes.cntk import cpu, gpu
-from netfit.runtimes.cntk.plan import minibatch_of
+from netfit.memory import Category, Phase, Role, Timeline
+from netfit.runtimes import Changes, Finding
+from netfit.runtimes.cntk.compiled import minibatch_of
+from netfit.runtimes.cntk.cpu import CntkRole
+from netfit.runtimes.cntk.options import CAP, CntkSettings
 from netfit.units import format_names, format_size
 
 _NOTABLE = 0.05
@@ -22,10 +23,10 @@ def threads_line(threads: int) -> str:
     return f"cntk.cntk_py.set_max_num_cputhreads({threads})"
 
 
-def explain(timeline: Timeline, settings: Settings, peak_with: PeakWith) -> list[Finding]:
-    held: Counter[str] = Counter()
+def explain(timeline: Timeline, settings: CntkSettings, peak_with: PeakWith) -> list[Finding]:
+    held: Counter[Role | None] = Counter()
     for buffer in timeline.live_at(timeline.phases[Phase.STEADY].end_moment):
-        held[buffer.label] += buffer.size
+        held[buffer.role] += buffer.size
     found = [*_load(timeline), *_autotuning(timeline, held, peak_with)]
     if not settings.device.is_gpu:
         found += [*_jump(timeline, peak_with), *_buffers(timeline, held, settings, peak_with)]
@@ -69,8 +70,11 @@ def _jump(timeline: Timeline, peak_with: PeakWith) -> Iterator[Finding]:
     )
 
 
-def _buffers(timeline: Timeline, held: Counter[str], settings: Settings, peak_with: PeakWith) -> Iterator[Finding]:
-    threads, generic = settings.options["threads"], settings.options["mkl_kernels"] == "generic"
+def _buffers(
+    timeline: Timeline, held: Counter[Role | None], settings: CntkSettings, peak_with: PeakWith
+) -> Iterator[Finding]:
+    unrolled, copies, tables = held[CntkRole.UNROLLED], held[CntkRole.COPIES], held[CntkRole.TABLES]
+    threads, generic = settings.options.threads or 1, settings.options.mkl_kernels == "generic"
     other = format_size(peak_with({"mkl_kernels": "avx2" if generic else "generic"}))
     fewer = (
         f"Call {threads_line(1)} before the first run for a peak of {format_size(peak_with({'threads': 1}))}. "
@@ -78,47 +82,47 @@ def _buffers(timeline: Timeline, held: Counter[str], settings: Settings, peak_wi
     kernels = f"MKL's AVX2 kernels (Intel processors; MKL_DEBUG_CPU_TYPE=5 on AMD) would peak at {other}. " * generic
     yield Finding(
         "mkl-thread-buffers",
-        f"MKL's generic kernels keep {format_size(held[cpu.UNROLLED])}: each convolution has its own unrolled input "
-        f"for each thread, never shared or freed. That is {format_size(held[cpu.UNROLLED] / threads)} a thread, with "
+        f"MKL's generic kernels keep {format_size(unrolled)}: each convolution has its own unrolled input "
+        f"for each thread, never shared or freed. That is {format_size(unrolled / threads)} a thread, with "
         f"threads={threads}, whatever the batch.",
-        held[cpu.UNROLLED],
-        f"{fewer}{kernels}{cpu.CAP} does not limit these buffers.",
+        unrolled,
+        f"{fewer}{kernels}{CAP} does not limit these buffers.",
     )
     yield Finding(
         "mkl-layout-copies",
-        f"MKL's AVX2 kernels keep {format_size(held[cpu.COPIES])}: each convolution has its own copy of its weights, "
+        f"MKL's AVX2 kernels keep {format_size(copies)}: each convolution has its own copy of its weights, "
         "input and output in MKL's layout, never shared or freed.",
-        held[cpu.COPIES],
+        copies,
         "They grow with the batch and the input size, and hardly with the threads.",
     )
     yield Finding(
         "index-tables",
-        f"Index tables take {format_size(held[cpu.TABLES])}: every convolution and pooling keeps 16 bytes for each "
+        f"Index tables take {format_size(tables)}: every convolution and pooling keeps 16 bytes for each "
         "value that it gives for one sample, even where MKL does the work.",
-        held[cpu.TABLES],
+        tables,
         "They shrink only with the input size, not with the batch or the threads.",
     )
     if minibatch_of(settings).batch > 1:
-        saved = timeline.peak.likely - peak_with({cpu.CAP: 1})
+        saved = timeline.peak.likely - peak_with({CAP: 1})
         yield Finding(
             "unrolled-minibatch",
             f"Convolutions that MKL declines unroll the whole minibatch into a workspace of "
-            f"{format_size(held[cpu.SHARED])}.",
+            f"{format_size(held[CntkRole.SHARED])}.",
             saved,
             f"Build them with cntk.convolution(..., max_temp_mem_size_in_samples=1) to save {format_size(saved)}.",
         )
 
 
-def _autotuning(timeline: Timeline, held: Counter[str], peak_with: PeakWith) -> Iterator[Finding]:
-    search = max((buffer.size for buffer in timeline.buffers if buffer.label == gpu.SEARCH), default=0)
+def _autotuning(timeline: Timeline, held: Counter[Role | None], peak_with: PeakWith) -> Iterator[Finding]:
+    search = max((buffer.size for buffer in timeline.buffers if buffer.role is CntkRole.SEARCH), default=0)
     if search:
         yield Finding(
             "autotuning",
             f"The second minibatch takes up to {format_size(search)} more than the first: CNTK then times cuDNN's "
             f"algorithms, with as much workspace as the hungriest wants and the card has free. About "
-            f"{format_size(held[gpu.CHOSEN])} stays. A larger minibatch starts the search again.",
+            f"{format_size(held[CntkRole.CHOSEN])} stays. A larger minibatch starts the search again.",
             search,
             "CNTK takes less on a fuller card. To leave room for others, build the convolutions with "
-            f"max_temp_mem_size_in_samples=1, for a peak of {format_size(peak_with({cpu.CAP: 1}))}.",
+            f"max_temp_mem_size_in_samples=1, for a peak of {format_size(peak_with({CAP: 1}))}.",
             replaces=("later-growth",),
         )

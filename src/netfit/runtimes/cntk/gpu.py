@@ -10,17 +10,15 @@ import math
 from netfit.bounds import Bounded
 from netfit.devices import cudnn
 from netfit.memory import HOST, Category, Trace
-from netfit.runtimes import Settings
-from netfit.runtimes.cntk.cpu import TABLES, directions, sample_cap, table_bytes
-from netfit.runtimes.cntk.plan import Plan, Windowed, minibatch_of
-
-SEARCH, CHOSEN = "autotuning workspace", "cuDNN workspace"
+from netfit.runtimes.cntk.compiled import CompiledNetwork, WindowedNode, minibatch_of
+from netfit.runtimes.cntk.cpu import CntkRole, directions, sample_cap, table_bytes
+from netfit.runtimes.cntk.options import CntkSettings
 
 _RESERVE = 50
 """The search leaves a fiftieth of the card free."""
 
 
-def cudnn_takes(each: Windowed) -> bool:
+def cudnn_takes(each: WindowedNode) -> bool:
     """CuDnnConvolutionEngineFactory::IsSupported at 0056a33."""
     spans = each.geometry.spans
     if each.node.op == "Convolution":
@@ -28,15 +26,15 @@ def cudnn_takes(each: Windowed) -> bool:
     return each.node.op == "Pooling" and len(spans) <= 3 and all(span.kernel == 1 for span in spans[2:])
 
 
-def allocate_tables(trace: Trace, plan: Plan) -> None:
+def allocate_tables(trace: Trace, compiled: CompiledNetwork) -> None:
     """The reference engine serves what cuDNN declines, from tables that it builds on the host and copies."""
-    for each in plan.windowed:
+    for each in compiled.windowed:
         if not cudnn_takes(each):
             for pool in (HOST, None):
-                trace.alloc(table_bytes(each.geometry), Category.WORKSPACE, each.layer, TABLES, pool)
+                trace.alloc(table_bytes(each.geometry), Category.WORKSPACE, each.layer, CntkRole.TABLES, pool)
 
 
-def autotune(trace: Trace, plan: Plan, settings: Settings) -> None:
+def autotune(trace: Trace, compiled: CompiledNetwork, settings: CntkSettings) -> None:
     """On the second minibatch each convolution grows the shared workspace to time every algorithm that fits.
 
     It then shrinks it to what the fastest needs, or to its former size if that is more.
@@ -45,7 +43,7 @@ def autotune(trace: Trace, plan: Plan, settings: Settings) -> None:
     room = math.inf
     if device.memory is not None and device.available is not None:
         room = max(device.available - trace.live_bytes - device.memory // _RESERVE, 0)
-    for each in plan.windowed:
+    for each in compiled.windowed:
         if each.node.op != "Convolution" or not cudnn_takes(each):
             continue
         convolution = _convolution(each, minibatch_of(settings).samples(each.data.dynamic))
@@ -55,13 +53,13 @@ def autotune(trace: Trace, plan: Plan, settings: Settings) -> None:
             limit = int(min(hungriest, room, cap or math.inf))
             chosen = cudnn.workspace(convolution, direction, device, limit=limit)
             trial = Bounded.largest([held, chosen, Bounded(limit, 0, limit)])
-            trace.briefly(trial, Category.WORKSPACE, each.layer, SEARCH)
+            trace.briefly(trial, Category.WORKSPACE, each.layer, CntkRole.SEARCH)
             owner = each.layer if chosen.likely > held.likely else owner
             held = Bounded.largest([held, chosen])
-    trace.alloc(held, Category.WORKSPACE, owner, CHOSEN)
+    trace.alloc(held, Category.WORKSPACE, owner, CntkRole.CHOSEN)
 
 
-def _convolution(each: Windowed, samples: int) -> cudnn.Convolution:
+def _convolution(each: WindowedNode, samples: int) -> cudnn.Convolution:
     """The shared model knows two axes, so the depth of a volume counts as more samples, and its kernel as channels."""
     *spans, channels = each.geometry.spans
     flat = channels._replace(size=1, kernel=1, stride=1, dilation=1, steps=1, lower=0)

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 
 from netfit.errors import SettingError
 from netfit.formats.cntk.network import Network
-from netfit.runtimes import Harm, Knob, Scale, Settings, Step
+from netfit.runtimes import Harm, Knob, Scale, Step
 from netfit.runtimes.cntk import cpu
+from netfit.runtimes.cntk.compiled import compile_for, minibatch_of, sized
 from netfit.runtimes.cntk.findings import threads_line
-from netfit.runtimes.cntk.plan import minibatch_of, plan_for, sized
+from netfit.runtimes.cntk.options import CAP, CntkSettings
 from netfit.shapes import Shape
 
 _MOST_SAMPLES = 1 << 20
@@ -21,18 +22,18 @@ _SIDE_STEP = 32
 _CAPS = (256, 64, 16, 4, 1)
 
 
-def knobs(network: Network, settings: Settings) -> Iterator[Knob]:
+def knobs(network: Network, settings: CntkSettings) -> Iterator[Knob]:
     batch, on_gpu = minibatch_of(settings).batch, settings.device.is_gpu
     if not on_gpu:
-        threads = settings.options["threads"]
+        threads = settings.options.threads or 1
         steps = [Step(n, {"threads": n}, Harm.TIME, f"slower: {n} of {threads} threads") for n in _below(threads)]
         yield Knob("threads", threads, steps)
-    convolutions = [each for each in plan_for(network, settings).windowed if each.node.op == "Convolution"]
+    convolutions = [each for each in compile_for(network, settings).windowed if each.node.op == "Convolution"]
     if caps := [cpu.sample_cap(each, settings) for each in convolutions if on_gpu or not cpu.mkl_takes(each)]:
         present = max(caps) if all(caps) else 0
         below = present or (_MOST_SAMPLES if on_gpu else minibatch_of(settings).steps * batch)
         cost = "slower: " + ("cuDNN has fewer algorithms to choose from" if on_gpu else "convolutions run in pieces")
-        yield Knob(cpu.CAP, present, [Step(n, {cpu.CAP: n}, Harm.TIME, cost) for n in _CAPS if n < below])
+        yield Knob(CAP, present, [Step(n, {CAP: n}, Harm.TIME, cost) for n in _CAPS if n < below])
     harm, cost = (
         (Harm.RECIPE, "a smaller minibatch for each update") if settings.training else (Harm.TIME, "more calls")
     )
@@ -49,11 +50,11 @@ def _below(count: int) -> list[int]:
     return smaller
 
 
-def scales(network: Network, settings: Settings) -> Iterator[Scale]:
+def scales(network: Network, settings: CntkSettings) -> Iterator[Scale]:
     yield Scale("batch", range(1, _MOST_SAMPLES + 1), lambda n: {"batch": n}, settings.batch, samples=int)
     if not settings.device.is_gpu:
-        yield Scale("threads", range(1, _MOST_THREADS + 1), lambda n: {"threads": n}, settings.options["threads"])
-    if steps := settings.options.get("sequence_length"):
+        yield Scale("threads", range(1, _MOST_THREADS + 1), lambda n: {"threads": n}, settings.options.threads)
+    if steps := settings.options.sequence_length:
         yield Scale("sequence_length", range(1, _MOST_SAMPLES + 1), lambda n: {"sequence_length": n}, steps)
     shape = settings.input
     if shape and not isinstance(shape, Mapping) and len(shape) == 3 and (sizes := _image_sizes(network, shape)):
@@ -80,15 +81,15 @@ def _image_sizes(network: Network, shape: Shape) -> list[Shape]:
     return sizes[bisect.bisect_left(sizes, True, key=takes) :] if takes(sizes[-1]) else []
 
 
-def instructions(before: Settings, after: Settings) -> Iterator[str]:
-    changed = {name: value for name, value in after.options.items() if before.options.get(name) != value}
-    if "threads" in changed:
-        yield f"{threads_line(changed['threads'])}  # before the first run"
-    if cpu.CAP in changed:
-        yield f"cntk.layers.Convolution(..., max_temp_mem_size_in_samples={changed[cpu.CAP]})  # each convolution"
+def instructions(before: CntkSettings, after: CntkSettings) -> Iterator[str]:
+    old, new = before.options, after.options
+    if new.threads != old.threads:
+        yield f"{threads_line(new.threads or 1)}  # before the first run"
+    if new.sample_cap != old.sample_cap:
+        yield f"cntk.layers.Convolution(..., max_temp_mem_size_in_samples={new.sample_cap})  # each convolution"
     if after.input != before.input and not isinstance(after.input, Mapping):
         yield f"features = cntk.input_variable({after.input})  # build the network on this"
-    if "sequence_length" in changed:
-        yield f"sequences = [sequence[:{changed['sequence_length']}] for sequence in sequences]"
+    if new.sequence_length != old.sequence_length:
+        yield f"sequences = [sequence[:{new.sequence_length}] for sequence in sequences]"
     if after.batch != before.batch:
         yield f"minibatches = (data[at : at + {after.batch}] for at in range(0, len(data), {after.batch}))"

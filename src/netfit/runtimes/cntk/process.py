@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from operator import itemgetter
+
 from netfit.bounds import Bounded
 from netfit.devices.context import Stack, context_cost
 from netfit.formats.cntk.network import CONSTANT, INPUT, PARAMETER, Network
-from netfit.formats.cntk.shapes import declared, inputs_of
+from netfit.formats.cntk.shapes import has_free_input
 from netfit.memory import HOST, HOST_OUTSIDE, MAIN, OUTSIDE, Category, Phase, Pool, Trace
-from netfit.runtimes import Settings
 from netfit.runtimes.cntk import cpu, gpu
-from netfit.runtimes.cntk.plan import Plan, minibatch_of, size_of
+from netfit.runtimes.cntk.compiled import CompiledNetwork, minibatch_of, size_of
+from netfit.runtimes.cntk.options import CntkSettings
 from netfit.units import KIB, MIB
 
 VALUES = "values and gradients"
@@ -35,76 +37,70 @@ _RUNNER_CODE, _RUNNING_NODE = 6 * MIB, 4 * KIB
 _TRAINING_RECORDS = 5
 
 
-def trace_process(model: Network, plan: Plan, settings: Settings) -> Trace:
+def trace_process(model: Network, compiled: CompiledNetwork, settings: CntkSettings) -> Trace:
     trace, on_gpu = Trace(), settings.device.is_gpu
     host, outside = (HOST, HOST_OUTSIDE) if on_gpu else (MAIN, OUTSIDE)
     trace.add_baseline(_IMPORTED, "Python, NumPy and CNTK", outside)
     if on_gpu:
         trace.add_baseline(context_cost(settings.device, Stack.CUDNN), "CUDA context")
     trace.alloc(_about(_LOADER_CODE + _LOADED_NODE * len(model.nodes)), Category.OVERHEAD, None, "the graph", outside)
-    _load(trace, plan, settings, host)
+    weights = [(layer, size_of(tensor)) for layer, tensor in compiled.leaves(PARAMETER, CONSTANT)]
+    _load(trace, weights, host)
 
     trace.begin(Phase.FIRST_RUN)
-    _build(trace, plan, settings)
+    # Each weight's node is made with a matrix of its own, then pointed at the weight (CompositeFunction::GetNode).
+    trace.briefly(max((size for _, size in weights), default=0), Category.WEIGHTS, None, "a weight's first matrix")
+    if settings.optimizer:
+        _add_learner(trace, compiled, settings, settings.optimizer)
     records = _RUNNER_CODE + _RUNNING_NODE * len(model.nodes) * (_TRAINING_RECORDS if settings.training else 1)
     trace.alloc(_about(records), Category.OVERHEAD, None, "code and records of the run", outside)
-    _run(trace, plan, settings, host)
+    _run(trace, compiled, settings, host)
     if on_gpu:
-        gpu.allocate_tables(trace, plan)
+        gpu.allocate_tables(trace, compiled)
     else:
-        cpu.allocate(trace, plan, settings)
+        cpu.allocate(trace, compiled, settings)
 
     trace.begin(Phase.STEADY)
-    if on_gpu and not has_free_input(model):
-        gpu.autotune(trace, plan, settings)
+    if on_gpu and not has_free_input(model):  # CNTK never tunes for an input whose size may change.
+        gpu.autotune(trace, compiled, settings)
     return trace
-
-
-def has_free_input(model: Network) -> bool:
-    """CNTK never tunes the convolutions of an input whose size may change."""
-    return any(min(declared(model.nodes[index]).shape, default=1) < 1 for index in inputs_of(model).values())
 
 
 def _about(size: int) -> Bounded:
     return Bounded(size, size // 2, 2 * size)
 
 
-def _load(trace: Trace, plan: Plan, settings: Settings, host: Pool) -> None:
+def _load(trace: Trace, weights: list[tuple[int | None, int]], host: Pool) -> None:
     """The whole file is parsed, and each weight then copied out of it (Variable::Deserialize)."""
-    weights = [(layer, size_of(tensor, minibatch_of(settings))) for layer, tensor in plan.leaves(PARAMETER, CONSTANT)]
     parsed = trace.alloc(sum(size for _, size in weights), Category.WEIGHTS, None, "the parsed file", host)
     for layer, size in weights:
         trace.alloc(size, Category.WEIGHTS, layer, "weights")
     trace.free(parsed)
 
 
-def _build(trace: Trace, plan: Plan, settings: Settings) -> None:
-    """Each weight's node is made with a matrix of its own, then pointed at the weight (CompositeFunction::GetNode)."""
-    sizes = [size_of(tensor, minibatch_of(settings)) for _, tensor in plan.leaves(PARAMETER, CONSTANT)]
-    trace.briefly(max(sizes, default=0), Category.WEIGHTS, None, "a weight's first matrix")
-    if settings.training and settings.optimizer:
-        copies = LEARNER_COPIES[settings.optimizer] or int(
-            settings.optimizer == "sgd" and settings.options["momentum"] > 0
-        )
-        # On a GPU these two also keep room for their average multiplier.
-        copies += settings.device.is_gpu and settings.optimizer in ("adagrad", "rmsprop")
-        for layer, tensor in plan.leaves(PARAMETER):
-            trace.alloc(copies * size_of(tensor, minibatch_of(settings)), Category.OPTIMIZER, layer, "learner state")
+def _add_learner(trace: Trace, compiled: CompiledNetwork, settings: CntkSettings, learner: str) -> None:
+    copies = LEARNER_COPIES[learner] or int(learner == "sgd" and bool(settings.options.momentum))
+    # On a GPU these two also keep room for their average multiplier.
+    copies += settings.device.is_gpu and learner in ("adagrad", "rmsprop")
+    for layer, tensor in compiled.leaves(PARAMETER):
+        trace.alloc(copies * size_of(tensor), Category.OPTIMIZER, layer, "learner state")
 
 
-def _run(trace: Trace, plan: Plan, settings: Settings, host: Pool) -> None:
+def _run(trace: Trace, compiled: CompiledNetwork, settings: CntkSettings, host: Pool) -> None:
     """Data is copied on its way in, from the caller's array to a Value to the node, and the same way back."""
     minibatch = minibatch_of(settings)
-    for layer, tensor in plan.leaves(INPUT):
+    for layer, tensor in compiled.leaves(INPUT):
         size = size_of(tensor, minibatch)
         trace.alloc(size, Category.ACTIVATIONS, layer, "the caller's input", host)
         trace.alloc(2 * size, Category.ACTIVATIONS, layer, "input")
-    matrices = list(plan.matrices(minibatch))
-    for matrix in matrices:
-        trace.alloc(matrix.size, matrix.category, matrix.layer, VALUES)
+    largest = 0
+    for requests in compiled.matrices:
+        # A matrix only grows, so it is as large as the largest of its requests, whose layer it is charged to.
+        size, request = max(((size_of(each.tensor, minibatch), each) for each in requests), key=itemgetter(0))
+        trace.alloc(size, request.category, compiled.layer_of.get(request.node), VALUES)
+        largest = max(largest, size if request.category is Category.ACTIVATIONS else 0)
     # The pool's sort is not stable, and other orders of equal requests can open a matrix more than this one.
-    largest = max((matrix.size for matrix in matrices if matrix.category is Category.ACTIVATIONS), default=0)
     trace.alloc(Bounded(largest // 3, 0, largest), Category.ACTIVATIONS, None, "imperfect sharing")
-    for _, index in () if settings.training else plan.network.outputs:
-        if result := plan.tensors[index]:
-            trace.alloc(size_of(result, minibatch), Category.ACTIVATIONS, plan.layer_of.get(index), "result", host)
+    for _, index in () if settings.training else compiled.network.outputs:
+        if result := compiled.tensors[index]:
+            trace.alloc(size_of(result, minibatch), Category.ACTIVATIONS, compiled.layer_of.get(index), "result", host)

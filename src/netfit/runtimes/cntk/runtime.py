@@ -1,25 +1,24 @@
-"""CNTK's options and defaults, and its replay."""
+"""CNTK's defaults, and its replay."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from netfit.bounds import Bounded
+from netfit.devices.host import usable_cores
 from netfit.errors import SettingError
 from netfit.formats import Model
-from netfit.formats.cntk.network import PARAMETER, Dynamic, Network
-from netfit.formats.cntk.rules import OVER_STEPS
+from netfit.formats.cntk.network import CONSTANT, INPUT, PARAMETER, Dynamic, Network
+from netfit.formats.cntk.rules import OVER_STEPS, RULES
 from netfit.formats.cntk.shapes import declared, inputs_of
 from netfit.memory import Phase, Timeline
-from netfit.runtimes import Changes, Knob, Option, Replay, Runtime, Scale, Settings
-from netfit.runtimes.cntk import cpu, knobs
+from netfit.runtimes import Changes, Knob, Replay, Runtime, Scale
+from netfit.runtimes.cntk import knobs
+from netfit.runtimes.cntk.compiled import CompiledNetwork, compile_for, minibatch_of, sized
 from netfit.runtimes.cntk.findings import explain
-from netfit.runtimes.cntk.plan import Plan, minibatch_of, plan_for, sized
+from netfit.runtimes.cntk.options import CntkOptions, CntkSettings
 from netfit.runtimes.cntk.process import LEARNER_COPIES, trace_process
-from netfit.runtimes.options import choice, count, number
 from netfit.shapes import InputSpec
 from netfit.units import format_names
 
@@ -28,26 +27,22 @@ _GPU_TOLERANCE = (0.1, 0.15)
 """A judgement, since nothing was measured on a GPU."""
 
 
-class Cntk(Runtime[Network, Any]):
+class Cntk(Runtime[Network, CntkOptions]):
     name = "cntk"
     formats = ("cntk",)
     devices = ("cpu", "cuda")
     precisions = ("fp32", "fp16", "auto")
     optimizers = tuple(LEARNER_COPIES)
-    options = (
-        Option("threads", count(), "CPU threads; by default this machine's cores"),
-        Option("mkl_kernels", choice("generic", "avx2"), "MKL's kernels: generic on AMD (the default), avx2 on Intel"),
-        Option(cpu.CAP, count(0), "cap on each convolution's workspace, in samples; 0 is none; by default the file's"),
-        Option("momentum", number(0, 1), "of the sgd optimizer; above 0 it keeps a copy of the weights"),
-        Option("sequence_length", count(), "steps in each sequence, for inputs that have a sequence axis"),
-    )
+    options = CntkOptions
 
-    def resolve(self, model: Model[Network], settings: Settings) -> Settings:
-        network, options = sized(model.network, settings.input), dict(settings.options)
+    def resolve(self, model: Model[Network], settings: CntkSettings) -> CntkSettings:
+        network, options = sized(model.network, settings.input), settings.options
         if not settings.device.is_gpu:
-            options = {"threads": options.get("threads") or _cores(settings), "mkl_kernels": "generic"} | options
+            # MKL starts a thread for each physical core, but a Trainer asks for one for each logical core.
+            threads = options.threads or usable_cores(logical=settings.training)
+            options = replace(options, threads=threads, mkl_kernels=options.mkl_kernels or "generic")
         if settings.training:
-            options.setdefault("momentum", 0.0)
+            options = replace(options, momentum=options.momentum or 0.0)
         batch = settings.batch or _named_batch(network, settings.input)
         return replace(
             settings,
@@ -58,18 +53,18 @@ class Cntk(Runtime[Network, Any]):
             options=options,
         )
 
-    def replay(self, model: Model[Network], settings: Settings) -> Replay:
-        plan, on_gpu = plan_for(model.network, settings), settings.device.is_gpu
+    def replay(self, model: Model[Network], settings: CntkSettings) -> Replay:
+        compiled, on_gpu = compile_for(model.network, settings), settings.device.is_gpu
 
         def peak_with(changes: Changes) -> int:
-            return Timeline(trace_process(model.network, plan, settings.changed(changes))).peak.likely
+            return Timeline(trace_process(model.network, compiled, settings.changed(changes))).peak.likely
 
-        layers = plan.layers(minibatch_of(settings))
+        layers = compiled.layers(minibatch_of(settings))
         owns_card = on_gpu and settings.budget is not None and settings.budget == settings.device.available
         return Replay(
-            trace_process(model.network, plan, settings),
+            trace_process(model.network, compiled, settings),
             layers,
-            sum(tensor.elements for _, tensor in plan.leaves(PARAMETER)),
+            sum(tensor.elements for _, tensor in compiled.leaves(PARAMETER)),
             exact=["weights", *["learner state"] * settings.training],
             modelled=[
                 "shared values and gradients",
@@ -79,28 +74,21 @@ class Cntk(Runtime[Network, Any]):
                     else ["index tables", "MKL's buffers (measured on an AMD EPYC)", "code and the C heap"]
                 ),
             ],
-            unknown=_unknown(plan, settings),
-            warnings=_warnings(plan, settings),
+            unknown=_unknown(compiled, settings),
+            warnings=_warnings(compiled, settings),
             tolerance=_GPU_TOLERANCE if on_gpu else _CPU_TOLERANCE,
             least=_without_workspace if owns_card else None,
             explain=lambda timeline: explain(timeline, settings, peak_with),
         )
 
-    def knobs(self, model: Model[Network], settings: Settings) -> Sequence[Knob]:
+    def knobs(self, model: Model[Network], settings: CntkSettings) -> Sequence[Knob]:
         return [knob for knob in knobs.knobs(model.network, settings) if knob.steps]
 
-    def scales(self, model: Model[Network], settings: Settings) -> Sequence[Scale]:
+    def scales(self, model: Model[Network], settings: CntkSettings) -> Sequence[Scale]:
         return list(knobs.scales(model.network, settings))
 
-    def instructions(self, model: Model[Network], before: Settings, after: Settings) -> Sequence[str]:
+    def instructions(self, model: Model[Network], before: CntkSettings, after: CntkSettings) -> Sequence[str]:
         return list(knobs.instructions(before, after))
-
-
-def _cores(settings: Settings) -> int:
-    """MKL starts a thread for each physical core, but a Trainer asks for one for each logical core."""
-    import psutil
-
-    return psutil.cpu_count(logical=settings.training) or os.cpu_count() or 1
 
 
 def _named_batch(network: Network, spec: InputSpec | None) -> int:
@@ -134,16 +122,25 @@ def _without_workspace(timeline: Timeline) -> Bounded:
     return sum((Bounded(buffer.size, buffer.low, buffer.high) for buffer in live), Bounded.exactly(0))
 
 
-def _unknown(plan: Plan, settings: Settings) -> list[str]:
-    unknown, nodes = list(plan.unknown), plan.network.nodes
+def _unknown(compiled: CompiledNetwork, settings: CntkSettings) -> list[str]:
+    nodes = compiled.network.nodes
+    names: dict[str, list[str]] = {}
+    for node in nodes:
+        names.setdefault(node.op, []).append(node.name)
+    unknown = [
+        f"netfit has no rule for {op} ({format_names(named, 3)}), so its own memory, and outputs after it whose "
+        "shapes the file does not hold, are left out; measure a real run with `netfit measure -- COMMAND`."
+        for op, named in names.items()
+        if op not in (*RULES, INPUT, PARAMETER, CONSTANT)
+    ]
     stepping = [node.name for node in nodes if node.op in OVER_STEPS]
     has_sequences = any(node.saved and node.saved.dynamic == Dynamic.SEQUENCE for node in nodes if node.is_leaf)
-    if stepping and has_sequences and "sequence_length" not in settings.options:
+    if stepping and has_sequences and settings.options.sequence_length is None:
         unknown.append(
             f"The network runs along sequences ({format_names(stepping, 3)}), and only one step is counted; "
             "give the longest with --set sequence_length=N."
         )
-    if stacks := [node.name for node in nodes if node.op == "OptimizedRNNStack"]:
+    if stacks := names.get("OptimizedRNNStack"):
         unknown.append(
             f"cuDNN's own workspace for OptimizedRNNStack ({format_names(stacks, 3)}) is left out; "
             "measure a real run with `netfit measure -- COMMAND`."
@@ -151,9 +148,9 @@ def _unknown(plan: Plan, settings: Settings) -> list[str]:
     return unknown
 
 
-def _warnings(plan: Plan, settings: Settings) -> list[str]:
-    gpu_only = [node.name for node in plan.network.nodes if node.op == "OptimizedRNNStack"]
-    gpu_only += [each.node.name for each in plan.windowed if any(span.dilation > 1 for span in each.geometry.spans)]
+def _warnings(compiled: CompiledNetwork, settings: CntkSettings) -> list[str]:
+    gpu_only = [node.name for node in compiled.network.nodes if node.op == "OptimizedRNNStack"]
+    gpu_only += [each.node.name for each in compiled.windowed if any(span.dilation > 1 for span in each.geometry.spans)]
     if settings.device.is_gpu or not gpu_only:
         return []
     return [f"CNTK runs dilated convolutions and OptimizedRNNStack only on a GPU: {format_names(gpu_only, 3)}"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from netfit.memory import Category, Phase, Timeline
 from netfit.runtimes.leela.host import FLOAT_BYTES, MEMORY_LIMIT, tower_filter_values, visit_bytes
-from netfit.runtimes.leela.layout import ELEMENT_BYTES, FILTER, TILE, Layout
+from netfit.runtimes.leela.layout import ELEMENT_BYTES, FILTER, TILE, Layout, LeelaRole
 from netfit.runtimes.leela.opencl import is_timed, replay_opencl, storage
 from netfit.runtimes.replay import Finding
 from netfit.units import format_size
@@ -30,7 +30,8 @@ def _winograd(layout: Layout, timeline: Timeline) -> Iterator[Finding]:
     live = [buffer for buffer in timeline.live_at(timeline.phases[Phase.STEADY].end_moment) if buffer.pool.requested]
     held = sum(buffer.size for buffer in live)
     weights = sum(buffer.size for buffer in live if buffer.category is Category.WEIGHTS)
-    stored = sum(buffer.size for buffer in live if buffer.label == "Winograd filters")
+    filters = [buffer.size for buffer in live if buffer.role is LeelaRole.FILTERS]
+    stored = sum(filters)
     plain = tower_filter_values(layout.network) * FLOAT_BYTES
     transformed = plain // FILTER * TILE
     narrowing = FLOAT_BYTES // ELEMENT_BYTES[storage(layout)]
@@ -53,8 +54,7 @@ def _winograd(layout: Layout, timeline: Timeline) -> Iterator[Finding]:
         replaces=["largest-category"] if 2 * weights > held else [],
     )
     # The filters would stay 3x3, and one layer at a time be transformed into a buffer that each worker reuses.
-    largest = max(buffer.size for buffer in live if buffer.label == "Winograd filters")
-    saving = stored - plain // narrowing - largest * (layout.workers if on_gpu else layout.threads)
+    saving = stored - plain // narrowing - max(filters) * (layout.workers if on_gpu else layout.threads)
     if saving > 0:
         yield Finding(
             "run-time-transforms",
@@ -82,7 +82,7 @@ def _autodetection(layout: Layout, timeline: Timeline) -> Iterator[Finding]:
     if not is_timed(layout):
         return
     peak = max(timeline.requested)
-    if layout.settings.options["autodetect"] == "together":
+    if layout.settings.options.autodetect == "together":
         in_turn = _with(layout, autodetect="in-turn", selected=storage(layout))
         yield Finding(
             "autodetect-together",
@@ -129,7 +129,7 @@ def _host_copy(layout: Layout, host: Timeline) -> Finding:
 
 
 def _search(layout: Layout) -> Finding:
-    each, visits = sum(visit_bytes(layout.network)), layout.settings.options["visits"]
+    each, visits = sum(visit_bytes(layout.network)), layout.settings.options.visits
     return Finding(
         "search-growth",
         f"The search adds {format_size(each)} of host memory with each visit, until the process holds about "

@@ -7,7 +7,7 @@ import math
 from netfit.bounds import Bounded
 from netfit.formats.leela.network import Network
 from netfit.memory import HOST, HOST_OUTSIDE, MAIN, OUTSIDE, Buffer, Category, Phase, Trace
-from netfit.runtimes.leela.layout import FILTER, TILE, Layout
+from netfit.runtimes.leela.layout import FILTER, TILE, Layout, LeelaRole
 from netfit.units import MIB
 
 FLOAT_BYTES = 4
@@ -50,7 +50,7 @@ class Host:
         self._pool, self._outside = (HOST, HOST_OUTSIDE) if on_gpu else (MAIN, OUTSIDE)
         trace.add_baseline(_PROGRAM, "program", self._outside)
         if on_gpu:
-            trace.add_baseline(_DRIVER * layout.settings.options["gpus"], "OpenCL driver", HOST_OUTSIDE)
+            trace.add_baseline(_DRIVER * layout.settings.options.gpus, "OpenCL driver", HOST_OUTSIDE)
 
     def load(self) -> None:
         """Network.cpp load_network_file and initialize. An OpenCL build keeps these weights too, for its self-check."""
@@ -62,7 +62,7 @@ class Host:
             self._floats(layer.parameters - kernel, Category.WEIGHTS, index, "biases, means and variances")
         self._trace.free(text)
         for index, plain in enumerate(kernels[: len(self._network.tower)]):
-            self._floats(plain.size // FLOAT_BYTES // FILTER * TILE, Category.WEIGHTS, index, "Winograd filters")
+            self._floats(plain.size // FLOAT_BYTES // FILTER * TILE, Category.WEIGHTS, index, LeelaRole.FILTERS)
             self._trace.free(plain)
         # The heap may keep what those filters left: none of it in most runs, over half in some.
         freed = Bounded(0, 0, tower_filter_values(self._network) * FLOAT_BYTES)
@@ -83,8 +83,9 @@ class Host:
 
     def search(self) -> None:
         """The tree and the cache, which share what the weights leave of the limit (GTP.cpp set_max_memory)."""
-        visits = self._layout.settings.options["visits"]
-        room = max(MEMORY_LIMIT - winograd_bytes(self._network), 0)
+        visits = self._layout.settings.options.visits
+        values = self._network.parameters + tower_filter_values(self._network) // FILTER * (TILE - FILTER)
+        room = max(MEMORY_LIMIT - FLOAT_BYTES * values, 0)
         tree, cache = visit_bytes(self._network)
         for label, each, share in (("search tree", tree, 100 - _CACHE_SHARE), ("cache", cache, _CACHE_SHARE)):
             size = min(visits * each, room * share // 100)
@@ -105,8 +106,3 @@ class Host:
 
 def tower_filter_values(network: Network) -> int:
     return sum(math.prod(layer.kernel) for layer in network.tower)
-
-
-def winograd_bytes(network: Network) -> int:
-    """The weights on the host, once transformed."""
-    return FLOAT_BYTES * (network.parameters + tower_filter_values(network) // FILTER * (TILE - FILTER))

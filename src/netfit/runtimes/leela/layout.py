@@ -1,21 +1,57 @@
-"""The sizes of Leela Zero's OpenCL buffers."""
+"""Leela Zero's options, and the sizes that they give its OpenCL buffers."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from netfit.bounds import Bounded
 from netfit.formats.leela.network import INPUT_PLANES, POLICY_PLANES, VALUE_PLANES, Network
-from netfit.memory import Category
+from netfit.memory import Category, Role
+from netfit.runtimes.options import Options, choice, count, flag, option
 from netfit.runtimes.settings import Settings
+from netfit.units import round_up
 
 FILTER, TILE = 3 * 3, 6 * 6
 """Values in a filter as the file has it, and once transformed for Winograd F(4x4,3x3)."""
 ELEMENT_BYTES = {"fp32": 4, "fp16": 2}
 MOST_THREADS = 256  # config.h MAX_CPUS
+_TUNED = "as in the leelaz_opencl_tuning file; a range if not given"
+
+
+@dataclass(frozen=True)
+class LeelaOptions(Options):
+    threads: int | None = option(
+        count(), "search threads; by default twice the batch for each GPU, or one for each core"
+    )
+    gpus: int = option(count(), "devices in use; each holds all the weights, and the estimate is for one", 1)
+    autodetect: str = option(
+        choice("in-turn", "together"), "how auto times precisions: together before 0.16", "in-turn"
+    )
+    selected: str | None = option(
+        choice("fp32", "fp16"), "what auto settles on; fp32 if not given, or fp16 on tensor cores"
+    )
+    MWG: int | None = option(count(), _TUNED)
+    NWG: int | None = option(count(), _TUNED)
+    KWG: int | None = option(count(), _TUNED)
+    VWM: int | None = option(count(), _TUNED)
+    VWN: int | None = option(count(), _TUNED)
+    tune: bool = option(flag, "the tuner runs first, as it does without a tuning file", False)
+    visits: int = option(count(), "positions in the search tree and the cache, on the host", 1)
+
+    @property
+    def tuning(self) -> tuple[int | None, ...]:
+        """In the order of `Tuning`."""
+        return self.MWG, self.NWG, self.KWG, self.VWM, self.VWN
+
+
+LeelaSettings: TypeAlias = Settings[LeelaOptions]
+
+
+class LeelaRole(Role):
+    FILTERS = "Winograd filters"
 
 
 class Tuning(NamedTuple):
@@ -28,13 +64,13 @@ class Tuning(NamedTuple):
     VWN: int
 
     def rows(self, channels: int) -> int:
-        return _up(_up(channels, self.MWG), self.VWM)
+        return round_up(round_up(channels, self.MWG), self.VWM)
 
     def depth(self, channels: int) -> int:
-        return _up(_up(channels, self.KWG), self.VWM)
+        return round_up(round_up(channels, self.KWG), self.VWM)
 
     def columns(self, tiles: int) -> int:
-        return _up(_up(tiles, self.NWG), self.VWN)
+        return round_up(round_up(tiles, self.NWG), self.VWN)
 
 
 # The middle and the ends of the quick tuner's candidates (Tuner.cpp build_valid_params); tensor cores add more.
@@ -42,7 +78,7 @@ _CANDIDATES = (Tuning(32, 32, 32, 4, 4), Tuning(16, 16, 16, 2, 2), Tuning(64, 64
 _TENSOR_CORE_CANDIDATES = (Tuning(32, 32, 32, 2, 2), Tuning(16, 8, 16, 2, 2), Tuning(128, 64, 32, 4, 4))
 
 
-class Piece(NamedTuple):
+class DeviceBuffer(NamedTuple):
     elements: Bounded
     category: Category
     layer: int | None
@@ -54,7 +90,7 @@ class Layout:
     """What one device holds, in elements. What depends on a tuner value that was not given has a range."""
 
     network: Network
-    settings: Settings
+    settings: LeelaSettings
 
     @property
     def batch(self) -> int:
@@ -62,12 +98,12 @@ class Layout:
 
     @property
     def threads(self) -> int:
-        return min(int(self.settings.options["threads"]), MOST_THREADS)
+        return min(self.settings.options.threads or 1, MOST_THREADS)
 
     @property
     def workers(self) -> int:
         """OpenCLScheduler.cpp initialize."""
-        return self.threads // self.batch // (int(self.settings.options["gpus"]) + 1) + 1
+        return self.threads // self.batch // (self.settings.options.gpus + 1) + 1
 
     @property
     def tensor_cores(self) -> bool:
@@ -83,43 +119,39 @@ class Layout:
         """4x4 tiles that cover the board (Network.h WINOGRAD_P)."""
         return math.ceil(self.network.board / 4) ** 2
 
-    def weights(self) -> Iterator[Piece]:
+    def weights(self) -> Iterator[DeviceBuffer]:
         """OpenCLScheduler.cpp push_weights. Residual filters are padded by MWG on both sides."""
         filters, tower = self.network.filters, len(self.network.tower)
         first = self._tuned(lambda tuning: TILE * tuning.rows(filters) * tuning.depth(INPUT_PLANES))
         residual = self._tuned(lambda tuning: TILE * tuning.rows(filters) ** 2)
         for layer in range(tower):
-            yield Piece(residual if layer else first, Category.WEIGHTS, layer, "Winograd filters")
-            yield Piece(Bounded.exactly(2 * filters), Category.WEIGHTS, layer, "means and variances")
-        yield Piece(Bounded.exactly(POLICY_PLANES * filters), Category.WEIGHTS, tower, "head filters")
-        yield Piece(Bounded.exactly(VALUE_PLANES * filters), Category.WEIGHTS, tower + 2, "head filters")
+            yield DeviceBuffer(residual if layer else first, Category.WEIGHTS, layer, LeelaRole.FILTERS)
+            yield DeviceBuffer(Bounded.exactly(2 * filters), Category.WEIGHTS, layer, "means and variances")
+        yield DeviceBuffer(Bounded.exactly(POLICY_PLANES * filters), Category.WEIGHTS, tower, "head filters")
+        yield DeviceBuffer(Bounded.exactly(VALUE_PLANES * filters), Category.WEIGHTS, tower + 2, "head filters")
 
     def winograd_buffer(self) -> Bounded:
         return self._tuned(lambda tuning: self.batch * TILE * tuning.rows(self.channels) * tuning.columns(self.tiles))
 
-    def scratch(self) -> list[Piece]:
+    def scratch(self) -> list[DeviceBuffer]:
         """What a worker allocates at its first evaluation, for a full batch (OpenCL.cpp OpenCL_Network::forward)."""
         plane, tower = Bounded.exactly(self.batch * self.network.points), len(self.network.tower)
         return [
-            *[Piece(plane * self.channels, Category.ACTIVATIONS, None, "activation buffers")] * 2,
-            *[Piece(self.winograd_buffer(), Category.WORKSPACE, None, "Winograd buffers")] * 2,
-            Piece(plane * POLICY_PLANES, Category.ACTIVATIONS, tower, "output"),
-            Piece(plane * VALUE_PLANES, Category.ACTIVATIONS, tower + 2, "output"),
+            *[DeviceBuffer(plane * self.channels, Category.ACTIVATIONS, None, "activation buffers")] * 2,
+            *[DeviceBuffer(self.winograd_buffer(), Category.WORKSPACE, None, "Winograd buffers")] * 2,
+            DeviceBuffer(plane * POLICY_PLANES, Category.ACTIVATIONS, tower, "output"),
+            DeviceBuffer(plane * VALUE_PLANES, Category.ACTIVATIONS, tower + 2, "output"),
         ]
 
-    def tuner_matrices(self) -> list[Piece]:
+    def tuner_matrices(self) -> list[DeviceBuffer]:
         """Tuner.cpp tune_sgemm."""
         sides = (self.network.filters, 64), (self.batch * self.tiles, 64), (self.network.filters, 32)
         m, n, k = (1 << (max(side) - 1).bit_length() for side in sides)
         sizes = (Bounded.exactly(TILE * size) for size in (k * m, k * n, m * n))
-        return [Piece(size, Category.WORKSPACE, None, "tuner matrices") for size in sizes]
+        return [DeviceBuffer(size, Category.WORKSPACE, None, "tuner matrices") for size in sizes]
 
     def _tuned(self, size: Callable[[Tuning], int]) -> Bounded:
-        given = {name: value for name, value in self.settings.options.items() if name in Tuning._fields}
+        given = self.settings.options.tuning
         candidates = _TENSOR_CORE_CANDIDATES if self.tensor_cores else _CANDIDATES
-        sizes = [size(tuning._replace(**given)) for tuning in candidates]
+        sizes = [size(Tuning(*(own or usual for own, usual in zip(given, each, strict=True)))) for each in candidates]
         return Bounded(sizes[0], min(sizes), max(sizes))
-
-
-def _up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple

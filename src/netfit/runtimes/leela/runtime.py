@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
+from netfit.devices.host import usable_cores
 from netfit.errors import SettingError
 from netfit.formats import Model
 from netfit.formats.leela import FORMAT, Network
@@ -16,11 +15,9 @@ from netfit.runtimes.base import Runtime
 from netfit.runtimes.knobs import Changes, Harm, Knob, Scale, Step
 from netfit.runtimes.leela.findings import explain
 from netfit.runtimes.leela.host import replay_cpu
-from netfit.runtimes.leela.layout import MOST_THREADS, Layout, Tuning
+from netfit.runtimes.leela.layout import MOST_THREADS, Layout, LeelaOptions, LeelaSettings
 from netfit.runtimes.leela.opencl import is_timed, replay_opencl, storage
-from netfit.runtimes.options import Option, choice, count, flag
 from netfit.runtimes.replay import Layer, Replay
-from netfit.runtimes.settings import Settings
 
 _DEFAULT_BATCH = 5
 _PRECISION_FLAGS = {"fp32": "single", "fp16": "half", "auto": "auto"}
@@ -28,33 +25,20 @@ _HEAP_TOLERANCE = (0.01, 0.02)
 """What the C library's heap adds to the host's buffers (`python -m benchmarks.leela_host`)."""
 
 
-class LeelaZero(Runtime[Network, Any]):
+class LeelaZero(Runtime[Network, LeelaOptions]):
     name = "leela-zero"
     formats = (FORMAT,)
     devices = ("opencl", "cpu")
     modes = ("infer",)
     precisions = ("auto", "fp32", "fp16")
-    options = (
-        Option("threads", count(), "search threads; by default twice the batch for each GPU, or one for each core"),
-        Option("gpus", count(), "devices in use; each holds all the weights, and the estimate is for one", 1),
-        Option(
-            "autodetect", choice("in-turn", "together"), "how auto times precisions: together before 0.16", "in-turn"
-        ),
-        Option("selected", choice("fp32", "fp16"), "what auto settles on; fp32 if not given, or fp16 on tensor cores"),
-        *(
-            Option(name, count(), "as in the leelaz_opencl_tuning file; a range if not given")
-            for name in Tuning._fields
-        ),
-        Option("tune", flag, "the tuner runs first, as it does without a tuning file", False),
-        Option("visits", count(), "positions in the search tree and the cache, on the host", 1),
-    )
+    options = LeelaOptions
 
-    def resolve(self, model: Model[Network], settings: Settings) -> Settings:
+    def resolve(self, model: Model[Network], settings: LeelaSettings) -> LeelaSettings:
         batch = model.network.given_batch(settings.input) or settings.batch
         settings = replace(settings, batch=batch, input=model.network.input_shape)
         return _resolve_gpu(settings) if settings.device.is_gpu else _resolve_cpu(settings)
 
-    def replay(self, model: Model[Network], settings: Settings) -> Replay:
+    def replay(self, model: Model[Network], settings: LeelaSettings) -> Replay:
         network = model.network
         layout = Layout(network, settings)
         figures = {"blocks": network.blocks, "channels": network.filters, "threads": layout.threads}
@@ -62,7 +46,7 @@ class LeelaZero(Runtime[Network, Any]):
             Replay,
             layers=list(_layers(layout)),
             parameters=network.parameters,
-            warnings=[f"Leela Zero clamps threads to {MOST_THREADS}"] * (settings.options["threads"] > MOST_THREADS),
+            warnings=[f"Leela Zero clamps threads to {MOST_THREADS}"] * (settings.options.threads != layout.threads),
             explain=partial(explain, layout),
         )
         if not settings.device.is_gpu:
@@ -71,7 +55,7 @@ class LeelaZero(Runtime[Network, Any]):
             return replay(
                 replay_cpu(layout), figures=figures, exact=exact, modelled=modelled, tolerance=_HEAP_TOLERANCE
             )
-        tuned = settings.options.keys() >= set(Tuning._fields)
+        tuned = all(settings.options.tuning)
         return replay(
             replay_opencl(layout),
             figures={**figures, "workers": layout.workers, "precision": _PRECISION_FLAGS[storage(layout)]},
@@ -79,7 +63,7 @@ class LeelaZero(Runtime[Network, Any]):
             modelled=["the driver's context", *([] if tuned else ["the tuner's padding"]), "host memory"],
         )
 
-    def knobs(self, model: Model[Network], settings: Settings) -> Sequence[Knob]:
+    def knobs(self, model: Model[Network], settings: LeelaSettings) -> Sequence[Knob]:
         layout = Layout(model.network, settings)
         fewer = [Step(n, {"threads": n}, Harm.TIME, "a slower search") for n in _lower(layout.threads)]
         threads = Knob("threads", layout.threads, fewer)
@@ -91,12 +75,12 @@ class LeelaZero(Runtime[Network, Any]):
             threads,
             Knob("precision", settings.precision, _narrower(layout)),
         ]
-        if is_timed(layout) and settings.options["autodetect"] == "together":
+        if is_timed(layout) and settings.options.autodetect == "together":
             step = Step("in-turn", {"autodetect": "in-turn"}, Harm.TIME, "a rebuild at start-up; needs version 0.16")
             knobs.insert(0, Knob("autodetect", "together", [step]))
         return [knob for knob in knobs if knob.steps]
 
-    def scales(self, model: Model[Network], settings: Settings) -> Sequence[Scale]:
+    def scales(self, model: Model[Network], settings: LeelaSettings) -> Sequence[Scale]:
         layout = Layout(model.network, settings)
         threads = Scale("threads", range(layout.batch, MOST_THREADS + 1), lambda n: {"threads": n}, layout.threads)
         if not settings.device.is_gpu:
@@ -109,19 +93,19 @@ class LeelaZero(Runtime[Network, Any]):
 
         return [Scale("batch", range(1, MOST_THREADS // each + 1), with_threads, layout.batch, int), threads]
 
-    def instructions(self, model: Model[Network], before: Settings, after: Settings) -> Sequence[str]:
+    def instructions(self, model: Model[Network], before: LeelaSettings, after: LeelaSettings) -> Sequence[str]:
         flags = ["--cpu-only"]
         if after.device.is_gpu:
             flags = [f"--precision {_PRECISION_FLAGS[str(after.precision)]}", f"--batchsize {after.batch}"]
-        lines = [" ".join(["leelaz", *flags, f"--threads {after.options['threads']}", "--weights FILE"])]
-        if before.options["autodetect"] != after.options["autodetect"]:
+        lines = [" ".join(["leelaz", *flags, f"--threads {after.options.threads}", "--weights FILE"])]
+        if before.options.autodetect != after.options.autodetect:
             lines.insert(0, "# with Leela Zero 0.16 or later, which times the precisions in turn")
         return lines
 
 
-def _resolve_gpu(settings: Settings) -> Settings:
+def _resolve_gpu(settings: LeelaSettings) -> LeelaSettings:
     """Leela.cpp calculate_thread_count_gpu."""
-    threads, per_batch = settings.options.get("threads"), 2 * settings.options["gpus"]
+    threads, per_batch = settings.options.threads, 2 * settings.options.gpus
     batch = settings.batch or (math.ceil(min(threads, MOST_THREADS) / per_batch) if threads else _DEFAULT_BATCH)
     threads = threads or min(batch * per_batch, MOST_THREADS)
     if batch > MOST_THREADS:
@@ -131,12 +115,12 @@ def _resolve_gpu(settings: Settings) -> Settings:
     return settings.changed({"batch": batch, "threads": threads, "precision": settings.precision or "auto"})
 
 
-def _resolve_cpu(settings: Settings) -> Settings:
+def _resolve_cpu(settings: LeelaSettings) -> LeelaSettings:
     if settings.precision == "fp16":
         raise SettingError("precision: Leela Zero has half storage on OpenCL only; leave it out, or name a GPU")
     if settings.batch not in (None, 1):
         raise SettingError("batch: on the CPU each of Leela Zero's threads takes one position; use --set threads=N")
-    threads = settings.options.get("threads") or min(os.cpu_count() or 1, MOST_THREADS)
+    threads = settings.options.threads or min(usable_cores(logical=True), MOST_THREADS)
     return settings.changed({"batch": 1, "threads": threads, "precision": "fp32"})
 
 
@@ -160,7 +144,7 @@ def _lower(value: int) -> list[int]:
 
 def _narrower(layout: Layout) -> list[Step]:
     steps = []
-    if is_timed(layout) and layout.settings.options["autodetect"] == "together":
+    if is_timed(layout) and layout.settings.options.autodetect == "together":
         steps.append(Step("fp32", {"precision": "fp32"}, Harm.TIME, "slower where half precision would have won"))
     if is_timed(layout) or storage(layout) == "fp32":
         steps.append(Step("fp16", {"precision": "fp16"}, Harm.PRECISION, "weights and activations stored in 16 bits"))

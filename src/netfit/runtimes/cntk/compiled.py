@@ -1,4 +1,4 @@
-"""All that a replay needs and that does not change with the device, the threads or the batch."""
+"""A network with its shapes inferred and its matrices shared, whatever the device, the threads and the batch."""
 
 from __future__ import annotations
 
@@ -12,19 +12,18 @@ from netfit.formats.cntk import axes, geometry
 from netfit.formats.cntk.geometry import Geometry
 from netfit.formats.cntk.network import INPUT, PARAMETER, InvalidNodeError, Network, Node, Tensor
 from netfit.formats.cntk.rules import BINARY, RULES, UNARY, Minibatch
-from netfit.formats.cntk.shapes import Tensors, infer, with_inputs
-from netfit.memory import Category
-from netfit.runtimes import Layer, Settings
+from netfit.formats.cntk.shapes import ONE_SAMPLE, Tensors, infer, with_inputs
+from netfit.runtimes import Layer
 from netfit.runtimes.cntk import lifetimes
 from netfit.runtimes.cntk.matrix_pool import Request
+from netfit.runtimes.cntk.options import CntkSettings
 from netfit.shapes import InputSpec, Shape
-from netfit.units import format_names
 
 _SPARSE_INDEX_BYTES = 8
 """A row and a column index, for the one non-zero value that a sparse sample is taken to have."""
 
 
-class Windowed(NamedTuple):
+class WindowedNode(NamedTuple):
     """A convolution or a pooling."""
 
     node: Node
@@ -35,23 +34,18 @@ class Windowed(NamedTuple):
     trains_data: bool
 
 
-class Matrix(NamedTuple):
-    size: int
-    category: Category
-    layer: int | None
-
-
 @dataclass(frozen=True, eq=False)
-class Plan:
+class CompiledNetwork:
+    """What CNTK knows of a network after CompileNetwork and AllocateAllMatrices."""
+
     network: Network
     """With a loss after each output, in training."""
     tensors: Tensors
     layer_of: Mapping[int, int]
     """By node. A weight belongs to the first layer that reads it; the loss belongs to none."""
-    windowed: list[Windowed]
-    unknown: list[str]
+    windowed: list[WindowedNode]
     _layers: list[tuple[Layer, Tensor | None]]
-    _matrices: list[list[Request]]
+    matrices: list[list[Request]]
 
     def leaves(self, *ops: str) -> Iterator[tuple[int | None, Tensor]]:
         """The layer and tensor of each leaf of these kinds."""
@@ -65,27 +59,19 @@ class Plan:
             for layer, tensor in self._layers
         ]
 
-    def matrices(self, minibatch: Minibatch) -> Iterator[Matrix]:
-        """A matrix only grows, so it is as large as the largest of its requests, whose layer it is charged to."""
-        for requests in self._matrices:
-            largest = max(requests, key=lambda request: size_of(request.tensor, minibatch))
-            yield Matrix(size_of(largest.tensor, minibatch), largest.category, self.layer_of.get(largest.node))
 
-
-def size_of(tensor: Tensor, minibatch: Minibatch) -> int:
+def size_of(tensor: Tensor, minibatch: Minibatch = ONE_SAMPLE) -> int:
     sample = tensor.element_size + _SPARSE_INDEX_BYTES if tensor.sparse else tensor.element_size * tensor.elements
     return sample * minibatch.samples(tensor.dynamic)
 
 
-def minibatch_of(settings: Settings) -> Minibatch:
-    return Minibatch(settings.batch or 1, settings.options.get("sequence_length", 1))
+def minibatch_of(settings: CntkSettings) -> Minibatch:
+    return Minibatch(settings.batch or 1, settings.options.sequence_length or 1)
 
 
 def sized(network: Network, spec: InputSpec | None) -> Network:
     """`with_inputs`, remembered."""
-    return _sized(
-        network, tuple(spec.items()) if isinstance(spec, Mapping) else (), None if isinstance(spec, Mapping) else spec
-    )
+    return _sized(network, tuple(spec.items()), None) if isinstance(spec, Mapping) else _sized(network, (), spec)
 
 
 @functools.lru_cache(maxsize=16)
@@ -93,15 +79,15 @@ def _sized(network: Network, named: tuple[tuple[str, Shape], ...], bare: Shape |
     return with_inputs(network, dict(named) or bare)
 
 
-def plan_for(network: Network, settings: Settings) -> Plan:
+def compile_for(network: Network, settings: CntkSettings) -> CompiledNetwork:
     network, minibatch = sized(network, settings.input), minibatch_of(settings)
     if not any(node.op == "UnpackBatch" for node in network.nodes):
         minibatch = minibatch._replace(batch=1)
-    return _plan(network, minibatch, settings.training)
+    return _compile(network, minibatch, settings.training)
 
 
 @functools.lru_cache(maxsize=8)
-def _plan(network: Network, minibatch: Minibatch, training: bool) -> Plan:
+def _compile(network: Network, minibatch: Minibatch, training: bool) -> CompiledNetwork:
     own = [index for index, node in enumerate(network.nodes) if not node.is_weight]
     layer_of = {index: layer for layer, index in enumerate(own)}
     for index in own:
@@ -121,8 +107,8 @@ def _plan(network: Network, minibatch: Minibatch, training: bool) -> Plan:
         for layer, index in enumerate(own)
         for node in [network.nodes[index]]
     ]
-    unknown = _unknown(network)
-    return Plan(network, tensors, layer_of, windowed, unknown, layers, lifetimes.matrices(network, tensors, needs))
+    matrices = lifetimes.matrices(network, tensors, needs)
+    return CompiledNetwork(network, tensors, layer_of, windowed, layers, matrices)
 
 
 def _with_loss(network: Network, tensors: Tensors) -> Network:
@@ -142,7 +128,9 @@ def _with_loss(network: Network, tensors: Tensors) -> Network:
     return replace(network, nodes=tuple(nodes), outputs=tuple(outputs))
 
 
-def _windowed(network: Network, tensors: Tensors, layer_of: Mapping[int, int], needs: list[bool]) -> Iterator[Windowed]:
+def _windowed(
+    network: Network, tensors: Tensors, layer_of: Mapping[int, int], needs: list[bool]
+) -> Iterator[WindowedNode]:
     for index, node in enumerate(network.nodes):
         inputs = [tensor for read in node.inputs if (tensor := tensors[read])]
         if node.op not in ("Convolution", "Pooling", "Unpooling") or len(inputs) < len(node.inputs):
@@ -156,7 +144,7 @@ def _windowed(network: Network, tensors: Tensors, layer_of: Mapping[int, int], n
                 windows = geometry.pooling(node, data.shape)
         except InvalidNodeError as error:
             raise network.refusal(node, error) from None
-        yield Windowed(node, layer_of[index], windows, data, needs[node.inputs[0]], needs[node.inputs[position]])
+        yield WindowedNode(node, layer_of[index], windows, data, needs[node.inputs[0]], needs[node.inputs[position]])
 
 
 def _flops(node: Node, tensors: Tensors, index: int) -> int | None:
@@ -178,15 +166,3 @@ def _flops(node: Node, tensors: Tensors, index: int) -> int | None:
         case "OptimizedRNNStack":
             return 2 * inputs[1].elements
     return result.elements * (2 if node.op == "BatchNormalization" else node.op in (*UNARY, *BINARY))
-
-
-def _unknown(network: Network) -> list[str]:
-    names: dict[str, list[str]] = {}
-    for node in network.nodes:
-        if not node.is_leaf and node.op not in RULES:
-            names.setdefault(node.op, []).append(node.name)
-    return [
-        f"netfit has no rule for {op} ({format_names(nodes, 3)}), so its own memory, and outputs after it whose "
-        "shapes the file does not hold, are left out; measure a real run with `netfit measure -- COMMAND`."
-        for op, nodes in names.items()
-    ]
