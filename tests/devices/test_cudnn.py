@@ -95,8 +95,8 @@ def test_tensor_cores_copy_the_operands_only_on_a_card_that_has_them():
 def test_a_limit_or_an_exclusion_moves_the_pick():
     assert workspace(THREE, FORWARD, PASCAL) == Bounded(3_277_824, 0, 249_610_240)
     assert workspace(THREE, FORWARD, PASCAL, limit=MIB) == Bounded(8672, 0, 8672)
-    assert workspace(THREE, FORWARD, PASCAL, exclude=[Algorithm.FFT_TILING]).high == 181_665_792
-    assert workspace(THREE, FORWARD, PASCAL, exclude=list(Algorithm)) == Bounded.exactly(0)
+    assert workspace(THREE, FORWARD, PASCAL, exclude=(Algorithm.FFT_TILING,)).high == 181_665_792
+    assert workspace(THREE, FORWARD, PASCAL, exclude=tuple(Algorithm)) == Bounded.exactly(0)
 
 
 @given(convolutions, st.sampled_from(Direction), st.sampled_from(cards()), st.none() | st.integers(0, 1 << 30))

@@ -66,7 +66,7 @@ def test_a_formula_is_corrected_by_as_much_as_it_was_off(card):
     ("conv", "keywords"),
     [
         (MEASURED, {"limit": 8 * MIB}),
-        (MEASURED, {"exclude": [Algorithm.WINOGRAD_NONFUSED]}),
+        (MEASURED, {"exclude": (Algorithm.WINOGRAD_NONFUSED,)}),
         (MEASURED._replace(groups=256), {}),
     ],
 )

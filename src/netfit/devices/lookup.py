@@ -12,8 +12,6 @@ from netfit.devices.local import local_device
 from netfit.devices.profile import read_profile
 from netfit.errors import FileError, SettingError, suggestion
 
-__all__ = ["cards", "find_device"]
-
 _GENERAL = {"cpu": CPU, "cuda": CUDA, "gpu": CUDA, "opencl": OPENCL}
 _LOCAL = re.compile(r"local(?::([0-9]{1,4}))?")
 _LONGEST_NAME = 100

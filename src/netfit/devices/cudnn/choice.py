@@ -7,20 +7,13 @@ rule.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 
 from netfit.bounds import Bounded
 from netfit.devices.convolution import Algorithm, Convolution, Direction
 from netfit.devices.cudnn.measured import from_measurements
-from netfit.devices.cudnn.sizes import (
-    FFT_TILE,
-    KEPLER,
-    algorithm_sizes,
-    generation,
-    on_tensor_cores,
-    transform_side,
-)
+from netfit.devices.cudnn.sizes import FFT_TILE, KEPLER, algorithm_sizes, generation, on_tensor_cores, transform_side
 from netfit.devices.device import Device
 
 _FEW_POSITIONS = 2048
@@ -31,26 +24,16 @@ _POSITIONS_FOR_TILING = 128
 """Input positions in a batch for each channel. FFT tiling was never picked with fewer than 196."""
 
 
+@lru_cache(maxsize=8192)
 def workspace(
     conv: Convolution,
     direction: Direction,
     device: Device,
     *,
     limit: int | None = None,
-    exclude: Collection[Algorithm] = (),
+    exclude: tuple[Algorithm, ...] = (),
 ) -> Bounded:
     """The workspace of the likely pick among the algorithms that need at most `limit` bytes, and its range."""
-    return _workspace(conv, direction, device, limit, frozenset(exclude))
-
-
-@lru_cache(maxsize=8192)
-def _workspace(
-    conv: Convolution,
-    direction: Direction,
-    device: Device,
-    limit: int | None,
-    exclude: frozenset[Algorithm],
-) -> Bounded:
     allowed = {
         algorithm: size
         for algorithm, size in algorithm_sizes(conv, direction, device).items()

@@ -28,11 +28,6 @@ def generation(device: Device) -> int:
     return AMPERE if device.compute_capability is None else device.compute_capability[0]
 
 
-def algorithm_sizes(conv: Convolution, direction: Direction, device: Device) -> Mapping[Algorithm, int]:
-    """Bytes for each algorithm that can run `conv`."""
-    return _sizes(conv, direction, generation(device))
-
-
 def on_tensor_cores(conv: Convolution, major: int) -> bool:
     """Volta's tensor cores take half precision, and Ampere's single too. Depthwise convolutions never use them."""
     needed = {2: VOLTA, 4: AMPERE}.get(conv.element_size)
@@ -45,8 +40,9 @@ def transform_side(size: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _sizes(conv: Convolution, direction: Direction, major: int) -> Mapping[Algorithm, int]:
-    group = conv.one_group()
+def algorithm_sizes(conv: Convolution, direction: Direction, device: Device) -> Mapping[Algorithm, int]:
+    """Bytes for each algorithm that can run `conv`."""
+    group, major = conv.one_group(), generation(device)
     per_group = {Algorithm.GEMM: _gemm(group, direction)}
     if conv.element_size == 4 and conv.dilation == (1, 1):
         per_group |= {

@@ -78,11 +78,9 @@ def allocate(trace: Trace, compiled: CompiledNetwork, settings: CntkSettings) ->
             needed = _workspace(each, direction, settings) * each.data.element_size
             if needed > workspace.size:
                 # CPUMatrix::Resize makes the new array before it frees the old.
-                outgrown, workspace = (
-                    workspace,
-                    trace.alloc(needed, Category.WORKSPACE, each.layer, CntkRole.SHARED),
-                )
-                trace.free(outgrown)
+                grown = trace.alloc(needed, Category.WORKSPACE, each.layer, CntkRole.SHARED)
+                trace.free(workspace)
+                workspace = grown
 
 
 def _mkl_buffers(each: WindowedNode, direction: Direction, settings: CntkSettings) -> tuple[int, Role]:
