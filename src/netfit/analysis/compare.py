@@ -95,7 +95,7 @@ def _options_for(runtime: Runtime[Any, Any], given: Any, pairs: Sequence[tuple[M
     """All but the options that only other runtimes have; one that none has stays, to be refused."""
     if not isinstance(given, Mapping):
         return given
-    foreign = {name for _, other in pairs for name in other.option_names()} - set(runtime.option_names())
+    foreign = {name for _, other in pairs for name in other.options.help()} - set(runtime.options.help())
     return {name: value for name, value in given.items() if name not in foreign}
 
 

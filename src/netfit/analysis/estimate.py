@@ -147,7 +147,7 @@ class Estimate(Displayable):
             "input": plain(settings.input),
             "precision": settings.precision,
             "optimizer": settings.optimizer,
-            "options": plain({**settings.options_dict(), **context}),
+            "options": plain({**settings.options.to_dict(), **context}),
         }
 
 

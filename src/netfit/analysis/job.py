@@ -71,7 +71,7 @@ def prepare(source: object, **given: Unpack[JobSettings]) -> Job:
     batch, shape, precision = given.get("batch"), given.get("input"), given.get("precision")
     settings = Settings(
         device=device,
-        options=runtime.parse_options(options),
+        options=runtime.options.parse(options, runtime.name),
         mode=mode,
         batch=None if batch is None else parse_count(batch, "batch"),
         input=None if shape is None else parse_input(shape),

@@ -188,8 +188,7 @@ class _Allocators:
         """Return the change in the allocator's reserved and resident bytes."""
         assert pool.allocator
         if id(pool) not in self._by_id:
-            create = pool.allocator if callable(pool.allocator) else pool.allocator.create  # TRANSITION
-            self._by_id[id(pool)] = self._by_pool.setdefault(pool, create())
+            self._by_id[id(pool)] = self._by_pool.setdefault(pool, pool.allocator.create())
         allocator = self._by_id[id(pool)]
         reserved, resident = allocator.reserved, allocator.resident
         if isinstance(event, EmptyCache):

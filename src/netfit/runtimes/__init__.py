@@ -8,7 +8,7 @@ from typing import Any
 from netfit.errors import SettingError, suggestion
 from netfit.runtimes.base import RealRun, Runtime
 from netfit.runtimes.knobs import Changes, Harm, Knob, Scale, Step
-from netfit.runtimes.options import Option, Options, option
+from netfit.runtimes.options import Options, option
 from netfit.runtimes.replay import Finding, Layer, Replay
 from netfit.runtimes.settings import Settings
 
@@ -19,7 +19,6 @@ __all__ = [
     "Harm",
     "Knob",
     "Layer",
-    "Option",
     "Options",
     "RealRun",
     "Replay",

@@ -5,9 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
-from netfit.errors import SettingError, suggestion
 from netfit.formats import Mode, Model
 from netfit.runtimes.knobs import Knob, Scale
 from netfit.runtimes.options import Options
@@ -82,20 +81,3 @@ class Runtime(ABC, Generic[Network, RuntimeOptions]):
     def real_run(self, model: Model[Network], settings: Settings[RuntimeOptions]) -> RealRun:
         """Get ready to really run a job under resolved settings. Only a runtime with `runs_for_real` is asked."""
         raise NotImplementedError
-
-    def option_names(self) -> list[str]:  # TRANSITION
-        declared: Any = self.options
-        return [each.name for each in declared] if isinstance(declared, tuple | list) else list(declared.help())
-
-    def parse_options(self, given: Mapping[str, Any]) -> Any:  # TRANSITION
-        options: Any = self.options
-        if not isinstance(options, tuple | list):
-            return options.parse(given, self.name)
-        declared = {option.name: option for option in options}
-        values = {name: option.default for name, option in declared.items() if option.default is not None}
-        for name, value in given.items():
-            if name not in declared:
-                raise SettingError(f"{self.name} has no option {name!r}. {suggestion(str(name), declared)}")
-            if value is not None:
-                values[name] = declared[name].parse(value, name)
-        return values

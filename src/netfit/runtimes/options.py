@@ -59,15 +59,6 @@ def _declared(options: type[Options]) -> dict[str, Field[Any]]:
     return {each.metadata["name"] or each.name: each for each in fields(options)}
 
 
-@dataclass(frozen=True)
-class Option:
-    name: str
-    parse: Parser
-    help: str
-    default: Any = None
-    """None if there is none, or if `Runtime.resolve` works it out."""
-
-
 def flag(value: Any, name: str) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):

@@ -41,10 +41,4 @@ class Settings(Generic[Options_co]):
         keywords = {name: value for name, value in changes.items() if name in KEYWORDS}
         options = {name: value for name, value in changes.items() if name not in KEYWORDS}
         present: Any = self.options
-        if isinstance(present, Mapping):  # TRANSITION
-            return replace(self, **keywords, options={**present, **options})  # type: ignore[arg-type]
         return replace(self, **keywords, options=present.changed(options))
-
-    def options_dict(self) -> dict[str, Any]:  # TRANSITION
-        present: Any = self.options
-        return dict(present) if isinstance(present, Mapping) else present.to_dict()

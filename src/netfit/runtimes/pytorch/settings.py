@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-import psutil
 import torch
 from torch import nn
 
+from netfit.devices.host import usable_cores
 from netfit.errors import SettingError, suggestion
 from netfit.formats.pytorch import Network
 from netfit.runtimes.pytorch.checkpointing import find_block
@@ -32,7 +31,7 @@ def resolve(network: Network, settings: PyTorchSettings) -> PyTorchSettings:
     options = settings.options
     options = replace(options, keep_output=settings.training if options.keep_output is None else options.keep_output)
     if not settings.device.is_gpu:
-        options = replace(options, threads=options.threads or psutil.cpu_count(logical=False) or os.cpu_count() or 1)
+        options = replace(options, threads=options.threads or usable_cores())
     resolved = replace(settings, batch=batch, input=shape, precision=precision, options=options)
     if options.step and (precision == "amp" or options.passes > 1 or options.loss is not None):
         raise SettingError("step: your step does its own autocast, accumulation and loss; leave those settings out")
