@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
-from functools import cache
 from typing import Any, Self, TypeAlias
 
 from netfit.errors import SettingError, suggestion
@@ -46,7 +45,8 @@ class Options:
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some options replaced, each by the name that users know."""
-        return replace(self, **{_declared(type(self))[name].name: value for name, value in changes.items()})
+        declared = _declared(type(self))
+        return replace(self, **{declared[name].name: value for name, value in changes.items()})
 
     def to_dict(self) -> dict[str, Any]:
         """The options that are set, as `parse` takes them back."""
@@ -54,7 +54,6 @@ class Options:
         return {name: value for name, value in values if value is not None}
 
 
-@cache
 def _declared(options: type[Options]) -> dict[str, Field[Any]]:
     return {each.metadata["name"] or each.name: each for each in fields(options)}
 

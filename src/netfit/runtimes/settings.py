@@ -14,7 +14,6 @@ PRECISIONS = ("fp32", "fp16", "bf16", "amp", "auto")
 KEYWORDS = ("batch", "input", "precision", "optimizer")
 """The settings that are keywords of their own; every other name is one of the runtime's options."""
 
-
 Options_co = TypeVar("Options_co", covariant=True)
 
 

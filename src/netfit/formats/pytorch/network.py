@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import random
 import sys
@@ -122,6 +123,8 @@ def isolated_globals() -> Iterator[None]:
         restore.callback(torch.set_rng_state, torch.get_rng_state())
         restore.callback(np.random.set_state, np.random.get_state())
         restore.callback(random.setstate, random.getstate())
+        restore.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()  # Tensors held in cycles go at the end of a step, not whenever the collector happens to run.
         torch.set_autocast_enabled("cpu", False)
         logging.disable(max(logging.root.manager.disable, logging.WARNING))
         for seed in (torch.default_generator.manual_seed, np.random.seed, random.seed):

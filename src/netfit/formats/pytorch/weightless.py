@@ -24,10 +24,6 @@ def is_small(tensor: Tensor) -> bool:
     return tensor.numel() * tensor.element_size() <= (256 * KIB if tensor.is_floating_point() else 4 * MIB)
 
 
-def to_meta(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_meta else torch.empty_like(tensor, device=META)
-
-
 def lazy_like(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """For a parameter or buffer that a lazy module has not yet given a shape."""
     kind: Any = type(tensor)
@@ -45,7 +41,7 @@ def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def on_meta(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-    args, kwargs = map_tensors(to_meta, (args, kwargs))
+    args, kwargs = map_tensors(lambda t: t if t.is_meta else torch.empty_like(t, device=META), (args, kwargs))
     return args, {**kwargs, "device": META} if "device" in kwargs else kwargs
 
 

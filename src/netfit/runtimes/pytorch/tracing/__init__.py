@@ -55,19 +55,15 @@ class Recording:
     def kept_bytes(self) -> int:
         """Activations that the first step leaves to the second."""
         moment = self.trace.phase_span(Phase.STEADY).start
-        live = (buffer for buffer in self.trace.buffers if buffer.start < moment <= buffer.end)
-        return sum(
-            buffer.size
-            for buffer in live
-            if buffer.category is Category.ACTIVATIONS and buffer.role is not TensorRole.INPUT
-        )
+        kept = (each for each in self.trace.buffers if each.start < moment <= each.end)
+        return sum(b.size for b in kept if b.category is Category.ACTIVATIONS and b.role is not TensorRole.INPUT)
 
 
 def record(network: Network, settings: PyTorchSettings) -> Recording:
     template = network.template(settings.options.num_classes)
     recorder = Recorder(resident.new_trace(settings.device), settings)
     explaining = _explaining(network, settings, recorder)
-    with isolated_globals(), _without_collections(), explaining, recorder, choosing_for(recorder):
+    with isolated_globals(), explaining, recorder, choosing_for(recorder):
         loop = _run(network, template, settings, recorder)
         recorder.ledger.close()
     trained = settings.training and not loop.own_step
@@ -153,18 +149,6 @@ def _layers(recorder: Recorder, batch: int) -> list[Layer]:
         buffer.layer = positions.get(buffer.layer)
     rows = (visits[layer] for layer in kept)
     return [Layer(row.name or row.kind, row.kind, row.shape, row.parameters, row.flops // batch) for row in rows]
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Tensors held in cycles go at the end of a step, not whenever the collector happens to run."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager

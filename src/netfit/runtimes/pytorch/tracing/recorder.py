@@ -106,19 +106,15 @@ class Recorder(Interceptor):
             _check_rows(args[0], self.values.of(args[1]))
         if operator.name == "index" and any(map(is_mask, args[1])):
             indices = self.assumptions.without_masks(args[1], self.values, self.running_layer)
-            plan = self._make_plan(func, (args[0], indices), {})
+            plan = plan_call(func, *on_meta((args[0], indices), {}), self.target)
         elif (found := self._plans.get(key)) is None:
-            plan = self._plans[key] = self._make_plan(func, args, kwargs)
+            plan = self._plans[key] = plan_call(func, *on_meta(args, kwargs), self.target)
         else:
             plan = found
         outputs = self._allocate(operator, plan, args)
         if known and operator.is_repeatable and _worth_knowing(operator, made := tensors_in(outputs)):
             self._learn(made, self.values.compute(func, args, kwargs))
         return plan.container(outputs) if plan.container else outputs[0]
-
-    def _make_plan(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> KernelPlan:
-        args, kwargs = on_meta(args, kwargs)
-        return plan_call(func, args, kwargs, self.target)
 
     def _in_place(
         self, func: Any, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], key: Any, known: bool
