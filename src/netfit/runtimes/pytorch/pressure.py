@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ from netfit.runtimes.pytorch.kernels.roles import KernelRole
 
 _SEARCH_PARTS = 256
 """The search for the least capacity stops within this fraction of it, or one segment step."""
+
+_OPTIONAL = frozenset({KernelRole.CUDNN_WORKSPACE, KernelRole.CUDNN_SEARCH})
+"""When one cannot be allocated PyTorch goes on with plans that need less (`try_plans` in cudnn/Conv_v8.cpp)."""
 
 
 class Capacities(NamedTuple):
@@ -27,18 +30,20 @@ class Capacities(NamedTuple):
     """With cuDNN fallen back on plans that need no workspace."""
 
 
-def find_capacities(trace: Trace) -> Capacities:
-    """Of a trace whose own pool is a CUDA cache, with that pool's settings."""
-    config = trace.pool.allocator
-    assert isinstance(config, CudaCacheConfig)
-    events = [e for e in trace.events if (e.pool if isinstance(e, EmptyCache) else e.buffer.pool) == trace.pool]
-    events = [event for event in events if isinstance(event, EmptyCache) or event.buffer.size]
+def find_capacities(trace: Trace, config: CudaCacheConfig | None = None) -> Capacities:
+    """Of a trace whose own pool is a CUDA cache, with that pool's settings or as it would be with others."""
+    config, events = config or _config_of(trace), _cached_events(trace)
     unconstrained = peak_within(config, events, None) or 0
-    with_workspaces = least = _least_capacity(config, events, unconstrained)
-    essential = [event for event in events if isinstance(event, EmptyCache) or not _is_optional(event.buffer)]
-    if len(essential) < len(events):
-        least = min(least, _least_capacity(config, essential, peak_within(config, essential, None) or 0))
+    usual, essential = _without({KernelRole.CUDNN_SEARCH}, events), _without(_OPTIONAL, events)
+    with_workspaces = least = _least_capacity(config, usual, unconstrained if len(usual) == len(events) else None)
+    if len(essential) < len(usual):
+        least = min(least, _least_capacity(config, essential))
     return Capacities(unconstrained, with_workspaces, least)
+
+
+def first_refused(trace: Trace, capacity: int) -> Buffer | None:
+    """The allocation that runs out of memory if the cache may reserve `capacity` bytes; None if none does."""
+    return _play(_config_of(trace).create(capacity), _without(_OPTIONAL, _cached_events(trace)))
 
 
 def least_needed(capacities: Capacities, timeline: Timeline) -> Bounded:
@@ -47,7 +52,7 @@ def least_needed(capacities: Capacities, timeline: Timeline) -> Bounded:
     The bottom is the tensors with no gaps between them, since the gaps hang on the exact order of allocations, and
     `expandable_segments` does away with them.
     """
-    needed = [buffer for buffer in timeline.live_at(timeline.peak_moment) if not _is_optional(buffer)]
+    needed = [buffer for buffer in timeline.live_at(timeline.peak_moment) if buffer.role not in _OPTIONAL]
     outside = timeline.peak.likely - capacities.unconstrained
     least = outside + capacities.least
     under = sum(buffer.size - buffer.low for buffer in needed)
@@ -57,26 +62,32 @@ def least_needed(capacities: Capacities, timeline: Timeline) -> Bounded:
 
 def peak_within(config: CudaCacheConfig, events: Sequence[Event], capacity: int | None) -> int | None:
     """The most that the cache reserves over its events, or None if they do not complete in `capacity`."""
-    cache = CudaCache(config, capacity)
+    cache = config.create(capacity)
+    return None if _play(cache, events) else cache.peak_reserved
+
+
+def _play(cache: CudaCache, events: Sequence[Event]) -> Buffer | None:
+    """Return the buffer that the cache has no room for, if there is one."""
     blocks: dict[Buffer, CachedBlock] = {}
-    try:
-        for event in events:
-            if isinstance(event, Alloc):
+    for event in events:
+        if isinstance(event, Alloc):
+            try:
                 blocks[event.buffer] = cache.allocate(event.buffer.size, event.buffer.stream)
-            elif isinstance(event, EmptyCache):
-                cache.empty_cache()
-            else:
-                cache.release(blocks.pop(event.buffer))
-    except CacheFullError:
-        return None
-    return cache.peak_reserved
+            except CacheFullError:
+                return event.buffer
+        elif isinstance(event, EmptyCache):
+            cache.empty_cache()
+        else:
+            cache.release(blocks.pop(event.buffer))
+    return None
 
 
-def _least_capacity(config: CudaCacheConfig, events: Sequence[Event], completes: int) -> int:
+def _least_capacity(config: CudaCacheConfig, events: Sequence[Event], completes: int | None = None) -> int:
     """The least capacity in which the events complete, by bisection from one in which they do.
 
     Another capacity cuts the segments differently, so a rare smaller one may do as well, and a rare larger one may not.
     """
+    completes = completes or peak_within(config, events, None) or 0
     changes = (event for event in events if not isinstance(event, EmptyCache))
     signed = (config.block_size(each.buffer.size) * (1 if isinstance(each, Alloc) else -1) for each in changes)
     fails = max(accumulate(signed, initial=0)) - 1
@@ -87,6 +98,18 @@ def _least_capacity(config: CudaCacheConfig, events: Sequence[Event], completes:
     return completes
 
 
-def _is_optional(buffer: Buffer) -> bool:
-    """When a workspace cannot be allocated PyTorch tries cuDNN's next plan (`try_plans` in cudnn/Conv_v8.cpp)."""
-    return buffer.role is KernelRole.CUDNN_WORKSPACE
+def _config_of(trace: Trace) -> CudaCacheConfig:
+    assert isinstance(trace.pool.allocator, CudaCacheConfig)
+    return trace.pool.allocator
+
+
+def _cached_events(trace: Trace) -> list[Event]:
+    def reaches_the_cache(event: Event) -> bool:
+        pool = event.pool if isinstance(event, EmptyCache) else event.buffer.size and event.buffer.pool
+        return pool is trace.pool or pool == trace.pool
+
+    return list(filter(reaches_the_cache, trace.events))
+
+
+def _without(roles: Container[object], events: Sequence[Event]) -> list[Event]:
+    return [event for event in events if isinstance(event, EmptyCache) or event.buffer.role not in roles]

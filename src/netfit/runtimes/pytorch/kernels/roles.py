@@ -10,6 +10,7 @@ class KernelRole(Role):
     REORDERED = "convolution reorder buffer"
     COLUMNS = "column buffer"
     CUDNN_WORKSPACE = "cuDNN workspace"
+    CUDNN_SEARCH = "cuDNN benchmark's workspace"
     ATTENTION_ACCUMULATOR = "attention accumulator"
     ATTENTION_MATRIX = "attention matrix"
     RECURRENT_WORKSPACE = "recurrent workspace"
