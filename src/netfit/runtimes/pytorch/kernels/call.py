@@ -12,7 +12,13 @@ from torch._prims_common import suggest_memory_format
 
 from netfit.bounds import Bounded
 from netfit.devices import Device
+from netfit.devices.cudnn.sizes import generation
 from netfit.runtimes.pytorch.kernels.roles import KernelRole
+
+Release: TypeAlias = tuple[int, int]
+"""PyTorch's major and minor version."""
+
+INSTALLED: Release = int(torch.__version__.split(".")[0]), int(torch.__version__.split(".")[1])
 
 
 class KernelTarget(NamedTuple):
@@ -20,6 +26,12 @@ class KernelTarget(NamedTuple):
 
     device: Device
     threads: int = 1
+    release: Release = INSTALLED
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """The card's compute capability. A GPU that is no particular card is taken to be a recent one."""
+        return self.device.compute_capability or (generation(self.device), 0)
 
 
 class Action(Enum):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 import torch
+from torch import Tensor
 
 from netfit.bounds import Bounded
 from netfit.devices import cudnn
@@ -18,6 +19,10 @@ from netfit.runtimes.pytorch.kernels.call import Call, Rule, layout_of
 from netfit.runtimes.pytorch.kernels.convolution import Operands
 from netfit.runtimes.pytorch.kernels.roles import KernelRole
 from netfit.units import round_up
+
+_ACCUMULATOR = KernelRole.ATTENTION_ACCUMULATOR
+_IN_REGISTERS = 128
+"""The widest head whose sums the memory-efficient kernels keep in registers."""
 
 
 def _described(conv: Operands) -> cudnn.Convolution:
@@ -81,22 +86,50 @@ def _flash_backward(call: Call) -> None:
     for dense in (call.args[0], call.args[4]):
         call.contiguous(dense.transpose(1, 2))
     call.output()
-    _sum_in_tiles(call, 128, 32 if call.args[1].shape[-1] <= 128 else 64)
+    _sum_in_tiles(call, call.args[1], 128, 32 if call.args[1].shape[-1] <= 128 else 64)
+    _expand_groups(call)
+
+
+def _cudnn_attention_backward(call: Call) -> None:
+    """cuDNN does not document its workspace. It is a flash kernel, so it is taken to hold what `mha_bwd` does."""
+    call.output()
+    _sum_in_tiles(call, call.args[1], 128, 32)
+    _expand_groups(call)
+
+
+def _efficient(call: Call) -> None:
+    """Heads too wide for the registers are summed in float32 (`kNeedsOutputAccumulatorBuffer` in kernel_forward.h)."""
+    call.output()
+    query, _, value = call.args[:3]
+    if query.dtype != torch.float32 and value.shape[-1] > _IN_REGISTERS:
+        call.take(query.shape[:-1].numel() * value.shape[-1] * torch.float32.itemsize, _ACCUMULATOR)
 
 
 def _efficient_backward(call: Call) -> None:
     """In float32 `delta` comes of a whole product (`kKernelComputesDelta`). cutlassB.h has `workspace_size`'s tiles."""
-    call.contiguous(call.args[0].transpose(1, 2))
+    gradient, query, key, value = call.args[:4]
+    call.contiguous(gradient.transpose(1, 2))
     call.output()
-    call.briefly(call.args[0].nbytes * (call.args[0].dtype == torch.float32), KernelRole.ATTENTION_ACCUMULATOR)
-    _sum_in_tiles(call, 64 if call.args[1].shape[-1] <= 64 else 128, 64)
+    _expand_groups(call)
+    call.briefly(gradient.nbytes * (gradient.dtype == torch.float32), _ACCUMULATOR)
+    _sum_in_tiles(call, query, 64 if query.shape[-1] <= 64 else 128, 64)
+    if gradient.dtype != torch.float32 and max(query.shape[-1], value.shape[-1]) > _IN_REGISTERS:  # kNeedsAccumGradK
+        _sum_in_tiles(call, key, 64, 128)
+        _sum_in_tiles(call, value, 64, 128)
 
 
-def _sum_in_tiles(call: Call, tile_rows: int, tile_width: int) -> None:
-    """Both fused kernels sum the query's gradient in float32."""
-    batch, heads, rows, width = call.args[1].shape
-    tiles = round_up(rows, tile_rows) * round_up(width, tile_width)
-    call.take(batch * heads * tiles * torch.float32.itemsize, KernelRole.ATTENTION_ACCUMULATOR)
+def _sum_in_tiles(call: Call, operand: Tensor, tile_rows: int, tile_width: int) -> None:
+    """The fused kernels sum an operand's gradient in float32, for each head of the query."""
+    tiles = round_up(operand.shape[2], tile_rows) * round_up(operand.shape[3], tile_width)
+    call.take(call.args[1].shape[:2].numel() * tiles * torch.float32.itemsize, _ACCUMULATOR)
+
+
+def _expand_groups(call: Call) -> None:
+    """Shared keys and values get a gradient for each query head, summed afterwards (`dk_expanded` in `mha_bwd`)."""
+    query, key, value = call.args[1:4]
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        call.take(group * key.nbytes, KernelRole.EXPANDED_HEADS)
+        call.take(group * value.nbytes, KernelRole.EXPANDED_HEADS)
 
 
 RULES: dict[str, Rule] = {
@@ -105,5 +138,7 @@ RULES: dict[str, Rule] = {
     "convolution_backward": _convolution_backward,
     "native_batch_norm_backward": _batch_norm_backward,
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
+    "_scaled_dot_product_cudnn_attention_backward": _cudnn_attention_backward,
+    "_scaled_dot_product_efficient_attention": _efficient,
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
 }

@@ -13,5 +13,6 @@ class KernelRole(Role):
     CUDNN_SEARCH = "cuDNN benchmark's workspace"
     ATTENTION_ACCUMULATOR = "attention accumulator"
     ATTENTION_MATRIX = "attention matrix"
+    EXPANDED_HEADS = "key and value gradients by query head"
     RECURRENT_WORKSPACE = "recurrent workspace"
     RESERVE = "reserve for the backward pass"

@@ -52,6 +52,13 @@ def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_re
     return left.new_empty(left.shape[-2], right.shape[-1])
 
 
+def _efficient_attention_backward(*args: Any, **kwargs: Any) -> tuple[Tensor | None, ...]:
+    """Before 2.14 the meta kernel gives keys and values the query's number of heads."""
+    query, *_, bias = torch.ops.aten._scaled_dot_product_efficient_attention_backward(*args, **kwargs)
+    key, value = (each.new_empty(each.transpose(1, 2).shape).transpose(1, 2) for each in args[2:4])
+    return query, key, value, bias
+
+
 def _like_each(tensors: Sequence[Tensor], *_args: Any, **_kwargs: Any) -> list[Tensor]:
     """The outputs of an elementwise foreach operator."""
     return list(tensors)
@@ -62,6 +69,7 @@ OUTPUTS: dict[str, Callable[..., Any]] = {
     "convolution_backward": _convolution_backward,
     "native_batch_norm": _batch_norm,
     "native_batch_norm_backward": _batch_norm_backward,
+    "_scaled_dot_product_efficient_attention_backward": _efficient_attention_backward,
     "_grouped_mm": _grouped_mm,
     **{f"_foreach_{name}": _like_each for name in ("add", "sub", "mul", "div", "neg", "sqrt", "addcmul", "addcdiv")},
 }
