@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from netfit import formats
-from netfit.errors import FileError, SettingError
+from netfit.errors import SettingError
 from netfit.files import check_writable
 from netfit.formats import Lowering, Model, Weights
 from netfit.formats.onnx import writer
 from netfit.formats.onnx.inputs import Dims, Inputs, declared_dims
+from netfit.input_guard import guarding_inputs, note_input
 from netfit.runtimes import find_runtime
 from netfit.shapes import parse_input
 from netfit.sources import load_model
@@ -57,6 +58,7 @@ def make_request(
     return Lowering(chosen, None if shape is None else parse_input(shape), decode)
 
 
+@guarding_inputs("is the model that is being converted, or holds its weights")
 def convert(
     source: object,
     path: str | os.PathLike[str],
@@ -66,12 +68,11 @@ def convert(
     force: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Exported:
+    """What `export` does, for a request that is already checked. `progress` is told the bytes done and in all."""
     target = check_writable(_path(path, "path"), force=force)
     model = load_model(source, "infer", () if runtime is None else find_runtime(runtime).formats)
     _refuse_needless(model, request)
-    for origin in (model.path, request.weights):
-        if isinstance(origin, Path) and target.exists() and origin.exists() and target.samefile(origin):
-            raise FileError(target, "is the model that is being converted; choose another name")
+    note_input(model.path or "")
     lowered = formats.to_onnx(model, request)
     if model.format != "onnx":
         writer.declare_outputs(lowered)

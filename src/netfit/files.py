@@ -5,28 +5,36 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from netfit.errors import FileError
+from netfit.errors import FileError, SettingError
+from netfit.input_guard import note_output
 
 
 def check_writable(path: str | os.PathLike[str], *, force: bool) -> Path:
     """Refuse a target now, before the work that would fill it."""
     target = Path(path)
     try:
-        if target.is_dir():
-            raise FileError(target, "is a folder; give a file name")
-        if target.exists() and not target.is_file():
-            raise FileError(target, "is not a regular file; give a file name")
-        if not force and os.path.lexists(target):
-            raise FileError(target, "already exists; add --force (force=True) to replace it")
-        if not target.parent.is_dir():
-            raise FileError(target, f"the folder {target.parent} does not exist; create it first")
+        _check_name(target, force=force)
+        # Only trying shows all that can be in the way: permissions, a read-only mount, a link that leads nowhere.
+        with tempfile.TemporaryFile(
+            dir=os.path.dirname(os.path.realpath(target)), prefix=".netfit-", buffering=0
+        ) as probe:
+            probe.write(b"\0")
     except (OSError, ValueError) as error:
         raise _unwritable(target, error) from error
     return target
+
+
+def check_all_writable(paths: Mapping[str, Path | None], *, force: bool) -> None:
+    """Refuse any of a command's outputs, given by flag, that cannot be written or that another would replace."""
+    flags: dict[str, str] = {}
+    for flag, path in paths.items():
+        if path and (other := flags.setdefault(os.path.realpath(check_writable(path, force=force)), flag)) != flag:
+            raise SettingError(f"{other} and {flag} name the same file; give two names")
 
 
 @contextlib.contextmanager
@@ -39,7 +47,7 @@ def atomic_write(path: str | os.PathLike[str], *, force: bool = False) -> Iterat
             yield file
             file.flush()
             os.fsync(file.fileno())
-        check_writable(path, force=force)
+        _check_name(Path(path), force=force)
         if target.exists():
             partial.chmod(stat.S_IMODE(target.stat().st_mode))
         partial.replace(target)
@@ -57,6 +65,19 @@ def write_files(contents: Mapping[Path, bytes], *, force: bool = False) -> None:
             file = stack.enter_context(atomic_write(path, force=force))
             file.write(content)
             file.flush()
+
+
+def _check_name(target: Path, *, force: bool) -> None:
+    if target.is_dir():
+        raise FileError(target, "is a folder; give a file name")
+    if target.exists() and not target.is_file():
+        raise FileError(target, "is not a regular file; give a file name")
+    if not force and os.path.lexists(target):
+        raise FileError(target, "already exists; add --force (force=True) to replace it")
+    if not target.parent.is_dir():
+        raise FileError(target, f"the folder {target.parent} does not exist; create it first")
+    if force:
+        note_output(target)
 
 
 def _unwritable(path: Path, error: Exception) -> FileError:

@@ -6,15 +6,15 @@ import contextlib
 import importlib
 import io
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from netfit import __version__
+from netfit import __version__, signals
 from netfit.errors import BudgetError, NetfitError
+from netfit.input_guard import guarding_inputs, note_input
 from netfit.report.escape import printable
 
 DOES_NOT_FIT, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
@@ -32,8 +32,16 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
         return command
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _failures_as_exit_codes():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _failures_as_exit_codes(), guarding_inputs():
+            # What follows `--` is a user's own command, which reads its files where netfit cannot see.
+            for word in ctx.args[ctx.args.index("--") :] if "--" in ctx.args else ():
+                note_input(word)
+                note_input(word.partition("=")[2])
             try:
                 return super().invoke(ctx)
             finally:
@@ -45,6 +53,9 @@ def _failures_as_exit_codes() -> Iterator[None]:
     """The one place where errors become messages and exit codes."""
     try:
         yield
+    except click.ClickException as error:  # Click prints it, and some of its messages quote a user's words raw.
+        error.message = printable(error.message, keep_lines=isinstance(error, click.exceptions.NoArgsIsHelpError))
+        raise
     except NetfitError as error:
         _stop(str(error), DOES_NOT_FIT if isinstance(error, BudgetError) else BAD_INPUT)
     except KeyboardInterrupt:
@@ -86,6 +97,5 @@ def cli() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Leave by an exception, as Ctrl-C does, so that a half-written file is removed.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
-    cli(prog_name="netfit")
+    with signals.handling(signals.TERMINATIONS, signals.exit_once):
+        cli(prog_name="netfit")

@@ -10,8 +10,9 @@ import click
 
 import netfit
 from netfit.cli import DOES_NOT_FIT, options, output
+from netfit.cli.own_text import editing_own_text
 from netfit.errors import SettingError
-from netfit.files import check_writable
+from netfit.files import check_all_writable
 
 
 @click.command("fit")
@@ -60,15 +61,16 @@ def command(
         return
     if as_csv:
         raise SettingError("--csv is for a sweep; add one such as --sweep batch=1..64, or use --json")
-    if write and check_writable(write, force=force).resolve() == (html and html.resolve()):
-        raise SettingError("--write and --html name the same file; give two names")
+    with editing_own_text(model, write):
+        check_all_writable({"--write": write, "--html": html}, force=force)
 
     result = netfit.fit(model, vary=vary, optimistic=optimistic, **settings)
     output.print_warnings(result.best.warnings)
     try:
         output.save_page(result, html, force=force)
         if write:
-            _write(result, write, force=force)
+            with editing_own_text(model, write):
+                _write(result, write, force=force)
     finally:
         output.print_result(result, as_json=as_json)
     if not result.fits:

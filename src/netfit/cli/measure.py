@@ -27,7 +27,7 @@ class _MeasureCommand(click.Command):
         except click.UsageError as error:
             if "--" in args:
                 raise
-            raise click.UsageError(f"{error.format_message()}\nA command to measure goes after `--`.", ctx) from error
+            raise click.UsageError(f"{error.format_message()} A command to measure goes after `--`.", ctx) from error
 
 
 @click.command("measure", cls=_MeasureCommand)

@@ -12,7 +12,6 @@ import click
 
 from netfit.cli.options import FILE, force_flag, input_flag, json_flag, set_flag
 from netfit.cli.output import print_json, print_warnings
-from netfit.errors import FileError
 from netfit.files import check_writable
 from netfit.report.escape import printable
 from netfit.units import format_shape
@@ -51,8 +50,6 @@ def command(model: str, files: tuple[str, ...], output: Path | None, as_json: bo
 
     if output:
         check_writable(output, force=force)
-        if output.exists() and any(Path(each).exists() and output.samefile(each) for each in (model, *files)):
-            raise FileError(output, "is one of this run's inputs; choose another name")
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Planning and loading", total=None)
         with warnings.catch_warnings(record=True) as caught:

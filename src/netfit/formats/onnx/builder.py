@@ -31,6 +31,7 @@ class GraphBuilder:
     """Adds nodes in the order they run. Names are made unique; those of inputs and outputs are kept as given."""
 
     def __init__(self, name: str) -> None:
+        name = name.encode(errors="backslashreplace").decode()  # A file's name need not be UTF-8, and ONNX's must.
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=name or "network")
         self._values: dict[str, ir.Value] = {}
         self._repeats: Counter[str] = Counter()

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from netfit.errors import FileError
 from netfit.formats.model import Lowering, Model, Weights
+from netfit.input_guard import note_input
 from netfit.text import unreadable
 
 Array: TypeAlias = NDArray[Any]
@@ -74,6 +75,7 @@ class WeightFile:
             status = path.stat()
         except OSError as error:
             raise unreadable(path, error) from error
+        note_input(path)
         self.size = status.st_size
         self._identity = _identity(status)
 
