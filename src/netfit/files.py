@@ -20,9 +20,8 @@ def check_writable(path: str | os.PathLike[str], *, force: bool) -> Path:
     try:
         _check_name(target, force=force)
         # Only trying shows all that can be in the way: permissions, a read-only mount, a link that leads nowhere.
-        with tempfile.TemporaryFile(
-            dir=os.path.dirname(os.path.realpath(target)), prefix=".netfit-", buffering=0
-        ) as probe:
+        folder = os.path.dirname(os.path.realpath(target))
+        with tempfile.TemporaryFile(dir=folder, prefix=".netfit-", buffering=0) as probe:
             probe.write(b"\0")
     except (OSError, ValueError) as error:
         raise _unwritable(target, error) from error

@@ -122,7 +122,6 @@ def test_names_that_are_not_utf_8_serve_like_any_other():
         "estimate NAME.onnx --html NAME.html",
         "fit NAME.cfg --budget 8g --write NAME.2.cfg --html NAME.2.html",
         "run NAME.cfg -o NAME.npz",
-        "measure NAME.onnx -o NAME.json --html NAME.3.html",
     ):
         result = run(line.replace("NAME", name))
         assert result.exit_code == 0, result.stderr

@@ -58,6 +58,8 @@ def write(
                 copy(weight, file)
             return [path]
         data_path = path.with_name(f"{path.name}.data")
+        if not path.name.isprintable():
+            raise FileError(path, "must name its second file in UTF-8 text; choose a plainer name")
         data = stack.enter_context(atomic_write(data_path, force=force))
         references = []
         for name, weight in large.items():
