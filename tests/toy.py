@@ -22,8 +22,9 @@ class ToyRuntime(Runtime):
     name, formats, devices = "toy", ("toy",), ("cpu",)
     options = ToyOptions
 
-    def __init__(self, sizes, knobs=(), scales=(), search_replays=2000):
-        """`sizes(options)` gives the activations and the workspace."""
+    def __init__(self, sizes, knobs=(), scales=(), search_replays=2000, extras=lambda _: {}):
+        """`sizes(options)` gives the activations and the workspace; `extras(options)` more fields of the replay."""
+        self.extras = extras
         self.sizes, self._knobs, self._scales, self.search_replays = sizes, knobs, scales, search_replays
         self.replays = 0
 
@@ -37,7 +38,7 @@ class ToyRuntime(Runtime):
         trace.begin(Phase.FIRST_RUN)
         trace.alloc(activations, Category.ACTIVATIONS, 0)
         trace.alloc(Bounded(workspace, 0, 2 * workspace), Category.WORKSPACE)
-        return Replay(trace, [Layer("only", "toy", (1,))], 0)
+        return Replay(trace, [Layer("only", "toy", (1,))], 0, **self.extras(settings.options))
 
     def knobs(self, model, settings):
         return self._knobs

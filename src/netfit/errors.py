@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from os import PathLike
 from types import ModuleType
 
+_LONGEST_LIST, _SAMPLE = 50, 12
+
 
 class NetfitError(Exception):
     """Base of every refusal."""
@@ -48,14 +50,31 @@ def located(where: str | PathLike[str], text: str, line: int | None = None) -> s
     return f"{where}: {text}" if line is None else f"{where}:{line}: {text}"
 
 
-def suggestion(word: str, known: Iterable[str], listed: int = 12) -> str:
-    """A sentence offering the nearest of `known`, or all of them if they are few."""
+def suggestion(word: str, known: Iterable[str], listed: int | None = None) -> str:
+    """A sentence offering the nearest of `known`, or else the choices."""
+    names = list(known)
+    return nearest(word, names) or _choices(names, listed)
+
+
+def every_choice(word: str, known: Iterable[str]) -> str:
+    """The nearest of `known`, if one is near, and then all of them."""
+    names = list(known)
+    return f"{nearest(word, names)} {_choices(names, len(names))}".lstrip()
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence offering the nearest of `known`; empty if none is near."""
     names = {name.lower(): name for name in known}
-    if close := difflib.get_close_matches(word.lower()[:100], names, n=1):
-        return f"Did you mean {names[close[0]]}?"
-    choices = list(names.values())
-    more = f" and {len(choices) - listed} more" if len(choices) > listed else ""
-    return f"Choose from {', '.join(choices[:listed])}{more}." if choices else "There are none to choose from."
+    close = difflib.get_close_matches(word.lower()[:100], names, n=1)
+    return f"Did you mean {names[close[0]]}?" if close else ""
+
+
+def _choices(known: Iterable[str], listed: int | None) -> str:
+    """By default all of a list that a person would read, and a sample of a longer one, such as a model's tensors."""
+    names = list(dict.fromkeys(known))
+    listed = listed or (len(names) if len(names) <= _LONGEST_LIST else _SAMPLE)
+    more = f" and {len(names) - listed} more" if len(names) > listed else ""
+    return f"Choose from {', '.join(names[:listed])}{more}." if names else "There are none to choose from."
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

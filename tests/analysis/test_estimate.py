@@ -30,13 +30,13 @@ def test_every_runtime_s_answer_adds_up_and_its_settings_give_it_again(model, se
 
 
 def test_the_verdict_follows_the_range():
-    need = netfit.estimate("zoo:yolov3-tiny").need
+    need = netfit.estimate("zoo:yolov3-tiny", batch=64).need
     verdicts = [
-        netfit.estimate("zoo:yolov3-tiny", budget=budget).verdict
+        netfit.estimate("zoo:yolov3-tiny", batch=64, budget=budget).verdict
         for budget in (need.high, need.high - 1, need.low, need.low - 1)
     ]
     assert verdicts == ["fits", "tight", "tight", "does not fit"]
-    tight = netfit.estimate("zoo:yolov3-tiny", budget=need.likely)
+    tight = netfit.estimate("zoo:yolov3-tiny", batch=64, budget=need.likely)
     assert (tight.fits(), tight.fits(optimistic=True)) == (False, True)
     assert netfit.estimate("zoo:yolov3-tiny").verdict is None
 

@@ -11,7 +11,7 @@ from netfit import Estimate, SettingError
 from netfit.analysis.evaluator import Evaluator
 from netfit.analysis.job import prepare
 from netfit.analysis.least_harm import KnobSearch
-from netfit.analysis.most import most_that_fits
+from netfit.analysis.most import ScaleSearch
 from netfit.runtimes import Harm, Knob, Scale, Step
 from tests.analysis.exhaustive import least_harm, tops_by_harm
 from tests.toy import ToyOptions, ToyRuntime, toy_job
@@ -91,7 +91,9 @@ def test_the_most_of_a_scale_equals_an_exhaustive_search(seed, budget, refused):
 
     scale = Scale("a", range(1, 101), lambda value: {"a": value}, 1)
     fitting = [n for n in scale.values[refused:] if sizes(ToyOptions(n))[0] + 2 * sizes(ToyOptions(n))[1] <= budget]
-    position, fits, exhaustive = most_that_fits(Evaluator(toy_job(ToyRuntime(sizes), budget), optimistic=False), scale)
+    position, fits, exhaustive = ScaleSearch(
+        Evaluator(toy_job(ToyRuntime(sizes), budget), optimistic=False), scale
+    ).most()
     assert (scale.values[position], fits, exhaustive) == (max(fitting, default=refused + 1), bool(fitting), True)
 
 

@@ -1,4 +1,4 @@
-"""Models, or one model's runtimes, side by side."""
+"""Models, runtimes or cards side by side."""
 
 from __future__ import annotations
 
@@ -32,15 +32,12 @@ class Comparison(Displayable):
 
     @cached_property
     def labels(self) -> list[str]:
-        """A distinct name for each estimate: its model, its runtime, or both."""
-        models = [each.job.model.name for each in self.estimates]
-        runtimes = [each.job.runtime.name for each in self.estimates]
-        if len(set(runtimes)) == 1:
-            labels = models
-        elif len(set(models)) == 1:
-            labels = runtimes
-        else:
-            labels = [f"{model} on {runtime}" for model, runtime in zip(models, runtimes, strict=True)]
+        """A distinct name for each estimate: those of its model, its runtime and its device that set it apart."""
+        jobs = [each.job for each in self.estimates]
+        models = [job.model.name for job in jobs]
+        columns = [models, [job.runtime.name for job in jobs], [job.settings.device.name for job in jobs]]
+        differing = [column for column in columns if len(set(column)) > 1] or [models]
+        labels = [" on ".join(names) for names in zip(*differing, strict=True)]
         repeats = Counter(labels)
         return [f"{label} ({place})" if repeats[label] > 1 else label for place, label in enumerate(labels, 1)]
 
@@ -63,7 +60,7 @@ def compare(models: Iterable[object], **settings: Any) -> Comparison:
     """Estimate each model under the same settings, which are `estimate`'s.
 
     `runtime` may be a list, or names joined by commas, to set each model's runtimes side by side. An option then goes
-    to the runtimes that have it. With no `device`, all use the first that they have in common.
+    to the runtimes that have it. So may `device`, to compare cards; with none, all use the first that they share.
     """
     several = isinstance(models, Iterable) and not isinstance(models, str | os.PathLike) and not callable(models)
     runtimes = _runtimes(settings.pop("runtime", None))
@@ -72,15 +69,17 @@ def compare(models: Iterable[object], **settings: Any) -> Comparison:
     pairs = [
         load_for(source, runtime, mode, formats) for source in (models if several else [models]) for runtime in runtimes
     ]
-    if len(pairs) < 2:
-        raise SettingError("compare needs two or more models, or one model and several runtimes")
-    if settings.get("device") is None:
-        common = (kind for kind in pairs[0][1].devices if all(kind in runtime.devices for _, runtime in pairs))
-        settings["device"] = next(common, None)
+    devices = _devices(settings.pop("device", None))
+    if not devices:
+        common = (kind for _, first in pairs[:1] for kind in first.devices)
+        devices = [next((kind for kind in common if all(kind in runtime.devices for _, runtime in pairs)), None)]
+    if len(pairs) * len(devices) < 2:
+        raise SettingError("compare needs two or more models, or one model and several runtimes or devices")
     given = settings.pop("options", None)
     jobs = [
-        prepare(model, runtime=runtime.name, options=_options_for(runtime, given, pairs), **settings)
+        prepare(model, runtime=runtime.name, device=device, options=_options_for(runtime, given, pairs), **settings)
         for model, runtime in pairs
+        for device in devices
     ]
     return Comparison([Estimate(job) for job in jobs])
 
@@ -89,6 +88,13 @@ def _runtimes(named: object) -> Sequence[Runtime[Any, Any] | None]:
     """None stands for each model's own."""
     names = split_names(named)
     return [find_runtime(name) for name in names] if names else [None]
+
+
+def _devices(named: object) -> list[Any]:
+    """Text is split at commas, unless it names a file."""
+    items = [] if named is None else named if isinstance(named, list | tuple) else [named]
+    lists = (split_names(item) if isinstance(item, str) and not os.path.exists(item) else [item] for item in items)
+    return [device for devices in lists for device in devices]
 
 
 def _options_for(runtime: Runtime[Any, Any], given: Any, pairs: Sequence[tuple[Model[Any], Runtime[Any, Any]]]) -> Any:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from netfit.analysis.caveats import verdict_caveats
+from netfit.analysis.effects import options_without_effect
 from netfit.analysis.findings import collect_findings
 from netfit.analysis.job import Job, Size, prepare
 from netfit.analysis.verdict import Verdict, judge
@@ -16,6 +19,7 @@ from netfit.devices import Device
 from netfit.display import Displayable
 from netfit.memory import Category, Timeline
 from netfit.runtimes import Finding
+from netfit.units import format_value
 
 SCHEMA = 1
 
@@ -31,12 +35,12 @@ class Estimate(Displayable):
     @cached_property
     def peak(self) -> Bounded:
         """The highest process figure of any phase, with its range."""
-        return self._with_tolerance(self.timeline.peak)
+        return self._widened(self.timeline.peak)
 
     @cached_property
     def need(self) -> Bounded:
         """The least it can run in: the peak, unless the runtime gives memory back under pressure."""
-        return self._with_tolerance(self.replay.least(self.timeline)) if self.replay.least else self.peak
+        return self._widened(self.replay.least(self.timeline)) if self.replay.least else self.peak
 
     @property
     def peak_bytes(self) -> int:
@@ -83,16 +87,35 @@ class Estimate(Displayable):
         """Why it needs what it does, largest first."""
         return collect_findings(self.replay, self.timeline)
 
+    @cached_property
+    def caveats(self) -> list[str]:
+        """What must be read with the verdict: what it takes for granted, and where a figure can stray far."""
+        own = self.replay.caveats(self.timeline) if self.replay.caveats else ()
+        return [*verdict_caveats(self.job, self.timeline, self.need, self.verdict), *own]
+
+    @cached_property
+    def without_effect(self) -> dict[str, str]:
+        """The options that change nothing here, each with the reason if one is known."""
+        return options_without_effect(self.job, self.replay)
+
     @property
     def warnings(self) -> list[str]:
+        """Sentences about the file and the settings."""
+        options = self.settings_dict()["options"]
+        idle = [
+            f"{name}={format_value(options[name])} has no effect on this estimate{f': {why}' if why else ''}."
+            for name, why in self.without_effect.items()
+            if name in self.job.given and name in options
+        ]
         device = self.job.settings.device
         note = [f"{device.name}: {device.profile.note}"] if device.profile and device.profile.note else []
-        return list(dict.fromkeys([*self.job.model.warnings, *self.replay.warnings, *note]))
+        return list(dict.fromkeys([*self.job.model.warnings, *self.replay.warnings, *idle, *note]))
 
-    def _with_tolerance(self, size: Bounded) -> Bounded:
+    def _widened(self, size: Bounded) -> Bounded:
         below, above = self.replay.tolerance
         growth = max(size.likely - self.timeline.baseline_bytes, 0)
-        return replace(size, low=max(size.low - round(below * growth), 0), high=size.high + round(above * growth))
+        low = min(size.low, _certain_bytes(self.timeline)) if self.lower_bound else size.low
+        return replace(size, low=max(low - round(below * growth), 0), high=size.high + round(above * growth))
 
     def to_dict(self) -> dict[str, Any]:
         replay, layer_bytes = self.replay, self.timeline.layer_bytes
@@ -125,6 +148,8 @@ class Estimate(Displayable):
             "findings": [finding_dict(finding) for finding in self.findings],
             "basis": {"exact": [*replay.exact], "modelled": [*replay.modelled], "unknown": [*replay.unknown]},
             "warnings": self.warnings,
+            "caveats": self.caveats,
+            "without_effect": list(self.without_effect),
         }
 
     def job_dict(self) -> dict[str, Any]:
@@ -208,6 +233,16 @@ def plain(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return str(value)
     return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _certain_bytes(timeline: Timeline) -> int:
+    """The peak of the buffers at their least. Slack is left out, since what could not be counted might fill it."""
+    changes = (
+        buffer.low if change > 0 else -buffer.low
+        for _, buffer, change in timeline.changes()
+        if buffer.category is not Category.SLACK
+    )
+    return max(itertools.accumulate(changes, initial=0))
 
 
 def _phases_dict(timeline: Timeline) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from netfit.runtimes import Changes
 
 
 class Outcome(NamedTuple):
+    """What a search keeps of a replay."""
+
     fits: bool
     floor_exceeded: bool
     """Over the budget even without workspace and slack, so that no more demanding setting can fit."""
@@ -19,18 +21,23 @@ class Outcome(NamedTuple):
 
 
 class Evaluator:
+    """Replays one job under changed settings, and counts the replays."""
+
     def __init__(self, job: Job, *, optimistic: bool) -> None:
         self.job, self.optimistic = job, optimistic
         self.replays = 0
 
-    def evaluate(self, changes: Changes) -> Outcome | None:
-        """None if the runtime refuses these settings together."""
+    def evaluate(self, changes: Changes) -> Outcome | str:
+        """The outcome; or, if these settings fail for another reason than memory, that reason."""
         self.replays += 1
         try:
             estimate = Estimate(self.job.changed(changes))
-        except NetfitError:
-            return None
-        over = self._floor(estimate) > (estimate.budget_bytes or 0)
+        except NetfitError as error:
+            return str(error)
+        budget = estimate.budget_bytes or 0
+        if estimate.lower_bound and estimate.need.low <= budget:
+            return estimate.replay.failure or estimate.replay.unknown[0]
+        over = self._floor(estimate) > budget
         size = estimate.timeline.floor_bytes if estimate.replay.least else estimate.need.likely
         return Outcome(not over and estimate.fits(optimistic=self.optimistic), over, size)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,19 +10,22 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from netfit.analysis.cards import cards_that_hold
+from netfit.analysis.caveats import DESKTOP_BYTES, leaves_no_room_for_a_desktop
 from netfit.analysis.estimate import Estimate, plain
 from netfit.analysis.evaluator import Evaluator
-from netfit.analysis.job import JobSettings, prepare, split_names
+from netfit.analysis.job import Job, JobSettings, prepare, split_names
 from netfit.analysis.least_harm import KnobSearch, Point
-from netfit.analysis.most import most_that_fits
+from netfit.analysis.most import Failure, ScaleSearch
 from netfit.devices import Device
 from netfit.display import Displayable
-from netfit.errors import FileError, NetfitError, SettingError, suggestion
+from netfit.errors import FileError, NetfitError, SettingError, every_choice
 from netfit.files import write_files
-from netfit.runtimes import Harm, Knob, Scale
+from netfit.runtimes import Harm, Knob, Scale, Step
+from netfit.runtimes.knobs import thinned
 
 SCHEMA = 1
 _ALTERNATIVES = 3
+_STEPS_OF_A_SCALE = 32
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Choice:
     changes: Sequence[Change]
     estimate: Estimate
     original: Estimate
+    given: Job | None = None
+    """The job as it was given, if that may not be `original`'s because it does not run."""
 
     @property
     def saving_bytes(self) -> int:
@@ -58,7 +62,7 @@ class Choice:
     @property
     def instructions(self) -> list[str]:
         """The lines of configuration, flags or code that make these changes in the real runtime."""
-        job = self.original.job
+        job = self.given or self.original.job
         lines = job.runtime.instructions(job.model, job.settings, self.estimate.job.settings) if self.changes else ()
         return list(lines)
 
@@ -87,7 +91,11 @@ class Fit(Displayable):
     next_step: Choice | None = None
     """The value after `most`, replayed."""
     exhaustive: bool = True
-    """False if the limit on replays left better settings untried."""
+    """False if the limit on replays, or a failure, left better settings untried."""
+    next_failure: Failure | None = None
+    """Why the value after `most` does not run. Memory alone might then allow more than `most`."""
+    given_failure: Failure | None = None
+    """Why the value that was given does not run. `original` is then the answer's estimate."""
 
     @property
     def best(self) -> Estimate:
@@ -102,9 +110,20 @@ class Fit(Displayable):
         return self.best.fits(optimistic=self.optimistic)
 
     @cached_property
+    def safer(self) -> Fit | None:
+        """The same search with room left for a desktop, if this answer holds only on an idle card."""
+        job = self.choice.given or self.original.job
+        size = self.best.need.likely if self.optimistic else self.best.need.high
+        if not (self.fits and leaves_no_room_for_a_desktop(job, size)):
+            return None
+        if (job.settings.device.memory or 0) <= DESKTOP_BYTES:
+            return None
+        return fit_job(job.sharing(DESKTOP_BYTES), self.vary, optimistic=self.optimistic, alternatives=0)
+
+    @cached_property
     def cards(self) -> list[Device]:
         """The catalogue's cards that would hold the job unchanged, smallest first."""
-        return cards_that_hold(self.original, optimistic=self.optimistic)
+        return [] if self.given_failure else cards_that_hold(self.original, optimistic=self.optimistic)
 
     def write(self, path: str | os.PathLike[str], *, force: bool = False) -> list[Path]:
         """Save the model's own files with only the changed values touched, and return their paths.
@@ -130,10 +149,16 @@ class Fit(Displayable):
             "alternatives": [choice.to_dict() for choice in self.alternatives],
             "most": plain(self.most),
             "next_step": self.next_step and self.next_step.to_dict(),
+            "next_failure": self.next_failure and plain(self.next_failure._asdict()),
+            "given_failure": self.given_failure and plain(self.given_failure._asdict()),
+            "safer": self.safer and self.safer._safer_dict(),
             "cards": [card.name for card in self.cards],
             "best": self.best.to_dict(),
             "original": self.original.to_dict(),
         }
+
+    def _safer_dict(self) -> dict[str, Any]:
+        return {"fits": self.fits, "in_use_bytes": DESKTOP_BYTES, "most": plain(self.most), **self.choice.to_dict()}
 
 
 def fit(
@@ -145,47 +170,81 @@ def fit(
 ) -> Fit:
     """Find settings that fit `budget`, or the card named as `device`. The other keywords are `estimate`'s.
 
-    With no `vary`, the least harmful change that fits. `vary` naming one scale, such as 'batch', 'input' or
-    'subdivisions', gives the most of it that fits; naming other knobs, or several, turns only those.
+    With no `vary`, the least harmful change that fits. `vary` naming one of the runtime's scales, such as 'batch'
+    or 'input', gives the most of it that fits; naming other knobs, or several, turns only those.
     "Fits" means that the top of the range is inside the budget, or if `optimistic` the likely figure.
     """
     job = prepare(model, **settings)
     if job.settings.budget is None:
         raise SettingError("fit needs a size to fit in; add --budget SIZE, or --device CARD (see `netfit devices`)")
-    original = Estimate(job)
+    return fit_job(job, split_names(vary), optimistic=optimistic)
+
+
+def fit_job(job: Job, names: Sequence[str], *, optimistic: bool = False, alternatives: int = _ALTERNATIVES) -> Fit:
+    """`fit` for a job that has a budget. `names` are what to vary; `alternatives` is how many of each kind to seek."""
     evaluator = Evaluator(job, optimistic=optimistic)
-    names = split_names(vary)
+    scales = job.scales if names else {}
+    if len(names) == 1 and names[0] in scales:
+        return _most(evaluator, scales[names[0]])
+    original = Estimate(job)
     if original.lower_bound or (not names and original.fits(optimistic=optimistic)):
         return Fit(Choice((), original, original), optimistic, names)
-    scales = {scale.name: scale for scale in job.runtime.scales(job.model, job.settings)} if names else {}
-    if len(names) == 1 and names[0] in scales:
-        return _most(original, evaluator, scales[names[0]])
-    knobs = job.runtime.knobs(job.model, job.settings)
-    known = [*scales, *(knob.name for knob in knobs)]
+    knobs = {knob.name: knob for knob in job.runtime.knobs(job.model, job.settings)}
     for name in names:
-        if name not in known:
-            raise SettingError(f"vary: {name!r} cannot be varied for this model and mode. {suggestion(name, known)}")
-    return _least_harm(original, evaluator, [knob for knob in knobs if not names or knob.name in names], names)
+        if name not in knobs and name not in scales:
+            offer = every_choice(name, [*scales, *knobs])
+            raise SettingError(f"vary: {name!r} cannot be varied for this model and mode. {offer}")
+    chosen = [knob for knob in knobs.values() if not names or knob.name in names]
+    chosen += [_as_knob(scales[name]) for name in names if name not in knobs]
+    return _least_harm(original, evaluator, chosen, names, alternatives)
 
 
-def _most(original: Estimate, evaluator: Evaluator, scale: Scale) -> Fit:
-    def choice(position: int) -> Choice:
-        value = scale.values[position]
+def _as_knob(scale: Scale) -> Knob:
+    """A scale's smaller values, for a search among several names. The runtime has not said what they cost."""
+    smaller = scale.values[: scale.values.index(scale.value)] if scale.value in scale.values else ()
+    values = thinned(smaller, _STEPS_OF_A_SCALE)[::-1]
+    steps = [Step(value, scale.changes(value), Harm.RECIPE, f"less {scale.name}") for value in values]
+    return Knob(scale.name, scale.value, steps, ordered=True)
+
+
+def _most(evaluator: Evaluator, scale: Scale) -> Fit:
+    job, search = evaluator.job, ScaleSearch(evaluator, scale)
+    given, refusal = _as_given(job)
+    if given and given.lower_bound:
+        return Fit(Choice((), given, given), evaluator.optimistic, (scale.name,))
+    position, fits, exhaustive = search.most()
+    most, best = scale.values[position], Estimate(job.changed(scale.changes(scale.values[position])))
+
+    def choice(value: Any, estimate: Estimate) -> Choice:
         changes = [Change(scale.name, scale.value, value)] if value != scale.value else []
-        return Choice(changes, Estimate(original.job.changed(scale.changes(value))), original)
+        return Choice(changes, estimate, given or best, job)
 
-    position, fits, exhaustive = most_that_fits(evaluator, scale)
-    if position is None:
-        raise SettingError(f"vary: {original.job.runtime.name} accepts no other {scale.name} for this model")
-    next_step = None
-    if fits and position + 1 < len(scale.values):
-        with contextlib.suppress(NetfitError):
-            next_step = choice(position + 1)
-    most = scale.values[position]
-    return Fit(choice(position), evaluator.optimistic, (scale.name,), (), most, next_step, exhaustive)
+    next_step = next_failure = None
+    if fits and position + 1 < len(scale.values) and not (next_failure := search.failure(position + 1)):
+        value = scale.values[position + 1]
+        next_step = choice(value, Estimate(job.changed(scale.changes(value))))
+    return Fit(
+        choice(most, best),
+        evaluator.optimistic,
+        (scale.name,),
+        most=most,
+        next_step=next_step,
+        exhaustive=exhaustive and not next_failure,
+        next_failure=next_failure,
+        given_failure=None if given else Failure(scale.value, refusal),
+    )
 
 
-def _least_harm(original: Estimate, evaluator: Evaluator, knobs: Sequence[Knob], names: Sequence[str]) -> Fit:
+def _as_given(job: Job) -> tuple[Estimate | None, str]:
+    """The job's estimate, or why it does not run."""
+    try:
+        estimate = Estimate(job)
+    except NetfitError as error:
+        return None, str(error)
+    return None if estimate.replay.failure else estimate, estimate.replay.failure
+
+
+def _least_harm(original: Estimate, evaluator: Evaluator, knobs: list[Knob], names: Sequence[str], most: int) -> Fit:
     search = KnobSearch(evaluator, knobs)
 
     def choice(point: Point) -> Choice:
@@ -195,6 +254,6 @@ def _least_harm(original: Estimate, evaluator: Evaluator, knobs: Sequence[Knob],
         return Choice(changes, Estimate(original.job.changed(search.changes(point))), original)
 
     best = search.best()
-    others = [] if best is None else search.alternatives(best, _ALTERNATIVES)
+    others = search.alternatives(best, most) if best is not None and most else []
     answer = choice(search.least_memory() if best is None else best)
     return Fit(answer, evaluator.optimistic, names, [choice(point) for point in others], exhaustive=search.exhaustive)

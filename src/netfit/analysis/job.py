@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 from netfit.devices import Device
 from netfit.devices.lookup import find_device
-from netfit.errors import SettingError, suggestion
+from netfit.errors import SettingError, every_choice
 from netfit.formats import Mode, Model
-from netfit.runtimes import Changes, Runtime, Settings, find_runtime, native_runtime
+from netfit.runtimes import Changes, Runtime, Scale, Settings, find_runtime, native_runtime
 from netfit.runtimes.options import choice
 from netfit.shapes import parse_count, parse_input
 from netfit.sources import load_model
@@ -38,25 +38,57 @@ class JobSettings(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Job:
+    """What one replay is made of."""
+
     model: Model[Any]
     runtime: Runtime[Any, Any]
     settings: Settings[Any]
     """With every default filled in."""
+    asked: Settings[Any] | None = None
+    """As the user gave them."""
+    given: Sequence[str] = ()
+    """The options that the user named, less any that a search has changed."""
+    changes: Changes = field(default_factory=dict)
+    """What a search has changed since."""
+    assumes_idle: bool = False
+    """Whether it has a whole card only because nobody said what else uses it."""
+
+    @property
+    def scales(self) -> dict[str, Scale]:
+        return {scale.name: scale for scale in self.runtime.scales(self.model, self.settings)}
 
     def changed(self, changes: Changes) -> Job:
-        return replace(self, settings=self.runtime.resolve(self.model, self.settings.changed(changes)))
+        settings = self.runtime.resolve(self.model, self.settings.changed(changes))
+        given = [name for name in self.given if name not in changes]
+        return replace(self, settings=settings, given=given, changes={**self.changes, **changes})
+
+    def without(self, names: Sequence[str]) -> Job:
+        """The job as it would be if the user had left these options out."""
+        asked = self.asked or self.settings
+        defaults = self.runtime.options().to_dict()
+        asked = asked.changed({name: defaults.get(name) for name in names})
+        job = replace(self, asked=asked, settings=self.runtime.resolve(self.model, asked))
+        return job.changed(self.changes) if self.changes else job
 
     def on(self, card: Device) -> Job:
         """The same job with all of another card to itself."""
-        device = replace(card, context=self.settings.device.context)
-        settings = replace(self.settings, device=device, budget=device.available)
-        return replace(self, settings=self.runtime.resolve(self.model, settings))
+        return self._moved(replace(card, context=self.settings.device.context), card.available)
+
+    def sharing(self, in_use: int) -> Job:
+        """The same job with part of its card taken by others."""
+        device = replace(self.settings.device, in_use=in_use)
+        return self._moved(device, min(self.settings.budget or 0, device.available or 0))
+
+    def _moved(self, device: Device, budget: int | None) -> Job:
+        settings = self.runtime.resolve(self.model, replace(self.settings, device=device, budget=budget))
+        asked = self.asked and replace(self.asked, device=device, budget=budget)
+        return replace(self, settings=settings, asked=asked, assumes_idle=False)
 
 
 def prepare(source: object, **given: Unpack[JobSettings]) -> Job:
     """Read the model and check what the user asked for against its runtime."""
     for name in given.keys() - JobSettings.__annotations__.keys():
-        raise SettingError(f"{name} is not a setting. {suggestion(name, JobSettings.__annotations__)}")
+        raise SettingError(f"{name} is not a setting. {every_choice(name, JobSettings.__annotations__)}")
     named, asked = given.get("runtime"), given.get("mode", "infer")
     model, runtime = load_for(source, None if named is None else find_runtime(named), asked)
     mode = _mode(asked, model.default_mode)
@@ -66,7 +98,10 @@ def prepare(source: object, **given: Unpack[JobSettings]) -> Job:
     options = given.get("options") or {}
     if not isinstance(options, Mapping):
         raise SettingError(f"options: {options!r} is not a mapping of names to values")
-    options = dict(options)
+    options, known = dict(options), [*runtime.options.help(), "context"]
+    for name in options:
+        if name not in known:
+            raise SettingError(f"{runtime.name} has no option {name!r}. {every_choice(str(name), known)}")
     device = _device(runtime, given.get("device"), given.get("in_use"), options.pop("context", None))
     batch, shape, precision = given.get("batch"), given.get("input"), given.get("precision")
     settings = Settings(
@@ -79,7 +114,9 @@ def prepare(source: object, **given: Unpack[JobSettings]) -> Job:
         optimizer=_optimizer(runtime, mode, given.get("optimizer")),
         budget=_budget(device, given.get("budget")),
     )
-    return Job(model, runtime, runtime.resolve(model, settings))
+    named_options = [name for name, value in options.items() if value is not None]
+    idle = device.is_gpu and device.memory is not None and not device.in_use and given.get("in_use") is None
+    return Job(model, runtime, runtime.resolve(model, settings), settings, named_options, assumes_idle=idle)
 
 
 def load_for(

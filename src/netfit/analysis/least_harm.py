@@ -11,6 +11,7 @@ an exceeded floor as failing, which no fallback or allocator step can upset, and
 from __future__ import annotations
 
 import bisect
+import contextlib
 import heapq
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -45,6 +46,8 @@ class _Pass:
 
 
 class KnobSearch:
+    """A search over the combinations of several knobs' steps."""
+
     def __init__(self, evaluator: Evaluator, knobs: Sequence[Knob]) -> None:
         self.knobs = [knob for knob in knobs if knob.steps]
         self.exhaustive = True
@@ -70,7 +73,8 @@ class KnobSearch:
         return min(self._fitting(), key=self.harm, default=None)
 
     def alternatives(self, best: Point, most: int) -> list[Point]:
-        """Other ways to fit, least harmful first: one knob alone, or doing without a costly knob that the best turns.
+        """Other ways to fit, least harmful first: `most` that turn one knob alone or do without a costly knob that the
+        best turns, and as many mixes of two knobs.
 
         A cut in resolution comes only alone, unless the best has one too.
         """
@@ -87,8 +91,34 @@ class KnobSearch:
                 found.add(self._first_fit(allowed, self._quick) or best)
             except _OutOfReplaysError:
                 break
-        kept = [point for point in found if not any(other != point and _within(other, point) for other in found)]
-        return sorted(set(kept) - {best}, key=self.harm)[:most]
+        kept = sorted((point for point in found - {best} if not _is_dominated(point, found)), key=self.harm)[:most]
+        self._limit = self._evaluator.replays + self._allowance // 4
+        mixes: list[Point] = []
+        with contextlib.suppress(_OutOfReplaysError):
+            for mix in itertools.islice(self._mixes(best, found), most):
+                mixes.append(mix)  # those found before the limit are kept
+        return sorted([*kept, *mixes], key=self.harm)
+
+    def _mixes(self, best: Point, found: set[Point]) -> Iterator[Point]:
+        """One step of one knob, which lets another turn less far than in the ways `found`: amp with half the batch.
+
+        Those that trade one class of harm for another come first, since within a class the best is already the least.
+        """
+        harms = [knob.steps[0].harm for knob in self.knobs]
+        costly = [index for index, harm in enumerate(harms) if Harm.NOTHING < harm < Harm.RESOLUTION]
+        pairs = [(one, other) for one in costly for other in self._ordered if other in costly and other != one]
+        base = tuple(0 if index in costly else taken for index, taken in enumerate(best))
+        for one, other in sorted(pairs, key=lambda pair: (harms[pair[0]] == harms[pair[1]], not best[pair[1]])):
+            points = [_moved(_moved(base, one, 1), other, taken) for taken in range(len(self.knobs[other].steps) + 1)]
+            new = [point for point in points if point not in found and not _is_dominated(point, found)]
+            if new and self._fits(new[-1]):
+                mix = new[bisect.bisect(new[:-1], False, key=self._fits)]
+                found.add(mix)
+                yield mix
+
+    def _fits(self, point: Point) -> bool:
+        outcome = None if self._is_ruled_out(point, self._quick) else self._outcome(point)
+        return outcome is not None and outcome.fits
 
     def least_memory(self) -> Point:
         """The point that needs least: the ordered knobs at their ends, and the others at their best."""
@@ -126,7 +156,8 @@ class KnobSearch:
         if point not in self._outcomes:
             if self._evaluator.replays >= self._limit:
                 raise _OutOfReplaysError
-            outcome = self._outcomes[point] = self._evaluator.evaluate(self.changes(point))
+            result = self._evaluator.evaluate(self.changes(point))
+            outcome = self._outcomes[point] = result if isinstance(result, Outcome) else None
             if outcome:
                 self._quick.note(self._switches(point), point, outcome)
                 self._thorough.note(self._switches(point), point, outcome)
@@ -206,6 +237,11 @@ class KnobSearch:
 
 def _moved(point: Point, index: int, taken: int) -> Point:
     return (*point[:index], taken, *point[index + 1 :])
+
+
+def _is_dominated(point: Point, others: Collection[Point]) -> bool:
+    """Whether one of `others` turns no knob further, and some knob less far."""
+    return any(other != point and _within(other, point) for other in others)
 
 
 def _within(point: Point, further: Point) -> bool:

@@ -17,7 +17,7 @@ from netfit.analysis.job import JobSettings, prepare
 from netfit.analysis.verdict import Verdict
 from netfit.bounds import Bounded
 from netfit.display import Displayable
-from netfit.errors import NetfitError, SettingError, suggestion
+from netfit.errors import NetfitError, SettingError, every_choice
 from netfit.memory import Category
 from netfit.runtimes import Scale
 from netfit.runtimes.knobs import thinned
@@ -64,7 +64,8 @@ class Sweep(Displayable):
     @cached_property
     def line(self) -> Line | None:
         """None if the points all have as many units."""
-        units, needs = [point.units for point in self.points], [point.need.likely for point in self.points]
+        units = [point.units for point in self.points]
+        needs = [point.need.low if self.original.lower_bound else point.need.likely for point in self.points]
         if len(set(units)) < 2:
             return None
         slope, fixed = statistics.linear_regression(units, needs)
@@ -104,9 +105,9 @@ def sweep(model: object, over: str, **settings: Unpack[JobSettings]) -> Sweep:
     if not equals:
         raise SettingError(f"sweep: {over!r} gives no values; {_FORMS}")
     job = prepare(model, **settings)
-    scales = {scale.name: scale for scale in job.runtime.scales(job.model, job.settings)}
+    scales = job.scales
     if name not in scales:
-        raise SettingError(f"sweep: {name!r} cannot be swept for this model and mode. {suggestion(name, scales)}")
+        raise SettingError(f"sweep: {name!r} cannot be swept for this model and mode. {every_choice(name, scales)}")
     result = _sweep(Estimate(job), scales[name], thinned(_selected(scales[name], wanted), MOST_POINTS))
     if not result.points:
         raise SettingError(f"sweep: {job.runtime.name} accepts none of {over} for this model; try other values")

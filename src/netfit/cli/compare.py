@@ -20,16 +20,17 @@ from netfit.cli import options, output
     shell_complete=options.complete_runtime,
     help="Repeat it, or use commas, to compare runtimes.",
 )
-@options.settings_flags
+@options.comparison_flags
 @options.json_flag
 @options.html_flag
 @options.force_flag
 def command(models: tuple[str, ...], as_json: bool, html: Path | None, force: bool, **settings: Any) -> None:
-    """Set models, or one model's runtimes, side by side.
+    """Set models, runtimes or cards side by side.
 
     \b
     netfit compare zoo:squeezenet-1.0 zoo:caffenet --device cuda --batch 10
     netfit compare zoo:inception-v3 --runtime cntk,onnxruntime
+    netfit compare zoo:yolov3 --mode train --batch 8 --device t4,rtx-3060
     """
     output.check_outputs(as_json=as_json, html=html, force=force)
     result = netfit.compare(models, **settings)

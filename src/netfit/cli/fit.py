@@ -23,7 +23,7 @@ from netfit.files import check_all_writable
     "--vary",
     multiple=True,
     metavar="NAME",
-    help="batch, input or subdivisions: the most that fits. Other knobs, or several: turn only those.",
+    help="One scale, such as batch or input: the most that fits. Other knobs, or several: turn only those.",
 )
 @options.optimistic_flag
 @click.option("--write", type=options.FILE, metavar="FILE", help="Save the cfg or prototxt with the answer in it.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -95,13 +96,10 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, wi
 html_flag = click.option("--html", type=FILE, metavar="FILE", help="Also write a report: one file that works offline.")
 force_flag = click.option("--force", is_flag=True, help="Replace files that already exist.")
 
+_DEVICES = "cpu, cuda, opencl, a card from `netfit devices`, local, or a profile file."
+_device_flag = partial(click.option, "--device", metavar="NAME", shell_complete=_offering(_device_names, files=True))
+
 _SETTINGS = (
-    click.option(
-        "--device",
-        metavar="NAME",
-        shell_complete=_offering(_device_names, files=True),
-        help="cpu, cuda, opencl, a card from `netfit devices`, local, or a profile file.",
-    ),
     click.option("--mode", metavar="MODE", help="infer (the default, but for a solver file) or train."),
     click.option("--batch", metavar="N", help="Samples in a batch. Default: the file's, or 1."),
     input_flag,
@@ -115,6 +113,15 @@ _SETTINGS = (
 
 def settings_flags(command: Command) -> Command:
     """The flags for every keyword of `netfit.estimate` but `runtime`, passed under the keywords' names."""
+    return _with_flags(command, _device_flag(help=_DEVICES))
+
+
+def comparison_flags(command: Command) -> Command:
+    """`settings_flags`, with a --device that may be repeated."""
+    return _with_flags(command, _device_flag(multiple=True, help=f"{_DEVICES} Repeat it, or use commas, for several."))
+
+
+def _with_flags(command: Command, device_flag: Callable[[Command], Command]) -> Command:
     for flag in reversed(_SETTINGS):
         command = flag(command)
-    return command
+    return device_flag(command)

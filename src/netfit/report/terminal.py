@@ -46,14 +46,18 @@ def _estimate(estimate: Estimate) -> str:
 def _comparison(comparison: Comparison) -> str:
     pairs = list(zip(comparison.labels, comparison.estimates, strict=True))
     groups = (pairs[start : start + _MODELS_IN_A_TABLE] for start in range(0, len(pairs), _MODELS_IN_A_TABLE))
+    shared = wording.shared_caveats(comparison)
+
+    def own_lines(estimate: Estimate) -> list[str]:
+        caveats = (line for line in wording.caveats(estimate) if line not in shared)
+        return [_paragraphs(caveats, "  "), *_finding_lines(_brief(estimate, 2))]
+
     return sections(
         paragraph(wording.comparison_headline(comparison)),
+        _paragraphs(shared),
         *(_side_by_side(group) for group in groups),
         section("Why they differ", _finding_lines(comparison.findings)),
-        *(
-            section(label, [_paragraphs(wording.caveats(each), "  "), *_finding_lines(_brief(each, 2))])
-            for label, each in pairs
-        ),
+        *(section(label, own_lines(each)) for label, each in pairs),
     )
 
 
@@ -61,10 +65,11 @@ def _comparison(comparison: Comparison) -> str:
 def _fit(fit: Fit) -> str:
     changes = map(_change, fit.choice.changes)
     lines = (f"  {printable(line, keep_lines=True)}".replace("\n", "\n  ").rstrip() for line in fit.choice.instructions)
+    title = "Change" if fit.given_failure else f"Change ({wording.saving(fit.choice)})"
     return sections(
         paragraph(wording.fit_headline(fit)),
         _paragraphs([wording.subject(fit.best), *wording.fit_details(fit)]),
-        section(f"Change ({wording.saving(fit.choice)})", changes) if fit.fits else "",
+        section(title, changes) if fit.fits else "",
         section("To apply it", lines) if fit.fits else "",
         section("Alternatives", (_alternative(place, each) for place, each in enumerate(fit.alternatives, 1))),
         section("Why it needs that much", _finding_lines(_brief(fit.best, 3))),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from netfit.analysis.caveats import DESKTOP_FLAG
 from netfit.analysis.compare import Comparison
 from netfit.analysis.estimate import Estimate
 from netfit.analysis.fit import Change, Choice, Fit
@@ -15,6 +16,12 @@ from netfit.units import format_count, format_names, format_size, format_value
 
 PHASES = {Phase.LOAD: "load", Phase.FIRST_RUN: "first run", Phase.STEADY: "steady"}
 _CARDS_NAMED = 8
+_VERDICTS = {
+    Verdict.FITS: "Fits",
+    Verdict.TIGHT: "Tight",
+    Verdict.UNKNOWN: "Cannot tell",
+    Verdict.DOES_NOT_FIT: "Does not fit",
+}
 
 
 def size_or_dash(size: int) -> str:
@@ -59,9 +66,7 @@ def headline(estimate: Estimate) -> str:
 def caveats(estimate: Estimate) -> list[str]:
     """What must be read with the headline."""
     lines = [f"Not counted: {sentence}" for sentence in estimate.replay.unknown]
-    if estimate.verdict is Verdict.TIGHT:
-        slows = ", and some drivers slow down badly this close to full" if estimate.job.settings.device.is_gpu else ""
-        lines.append(f"The range straddles the budget: it may fail{slows}.")
+    lines += estimate.caveats
     if format_size(estimate.need.likely) != format_size(estimate.peak_bytes):
         lines.append(f"With room to spare it takes {format_size(estimate.peak_bytes)}, giving some back when pressed.")
     return lines
@@ -76,7 +81,7 @@ def subject(estimate: Estimate) -> str:
 
 def assumed(estimate: Estimate) -> str:
     settings = estimate.settings_dict()
-    values = {**settings, **settings["options"], "mode": None, "options": None}
+    values = {**settings, **settings["options"], **dict.fromkeys(["mode", "options", *estimate.without_effect])}
     shown = {name: value for name, value in values.items() if value not in (None, [], {}, "")}
     return ", ".join(f"{name}={format_value(value)}" for name, value in shown.items())
 
@@ -96,8 +101,23 @@ def host(estimate: Estimate) -> str:
 
 def comparison_headline(comparison: Comparison) -> str:
     ranked = sorted(zip(comparison.labels, comparison.estimates, strict=True), key=lambda each: each[1].peak_bytes)
-    peaks = (f"{label} {'at least ' * each.lower_bound}{format_size(each.peak_bytes)}" for label, each in ranked)
-    return f"Peak memory, least first: {', '.join(peaks)}."
+    peaks = (f"{label} {need(each) if each.lower_bound else format_size(each.peak_bytes)}" for label, each in ranked)
+    return " ".join([*_verdicts_by_card(comparison), f"Peak memory, least first: {', '.join(peaks)}."])
+
+
+def _verdicts_by_card(comparison: Comparison) -> Iterator[str]:
+    """Between cards the peaks are much alike, and the verdicts are the answer."""
+    if len({each.job.settings.device for each in comparison.estimates}) > 1:
+        for verdict, opening in _VERDICTS.items():
+            pairs = zip(comparison.labels, comparison.estimates, strict=True)
+            if labels := [label for label, each in pairs if each.verdict is verdict]:
+                yield f"{opening}: {format_names(labels, len(labels))}."
+
+
+def shared_caveats(comparison: Comparison) -> list[str]:
+    """Those that every estimate has, to be said once."""
+    first, *others = map(caveats, comparison.estimates)
+    return [line for line in first if all(line in other for other in others)]
 
 
 def comparison_rows(estimates: Sequence[Estimate]) -> list[tuple[str, list[str]]]:
@@ -121,6 +141,7 @@ def comparison_rows(estimates: Sequence[Estimate]) -> list[tuple[str, list[str]]
         *(sizes(f"  {name}", (each.categories[name] for each in estimates)) for name in Category),
         sizes("Range from", (each.peak.low for each in estimates)),
         sizes("Range to", (0 if each.lower_bound else each.peak.high for each in estimates)),
+        sizes("Budget", (each.budget_bytes or 0 for each in estimates)),
         ("Verdict", [each.verdict or "-" for each in estimates]),
     ]
     return [(name, cells) for name, cells in rows if set(cells) != {"-"}]
@@ -142,19 +163,27 @@ def fit_headline(fit: Fit) -> str:
         return headline(fit.original)
     if not fit.fits:
         return f"Nothing fits {room(fit.best)}: at the least{f', with {changes},' if changes else ''} it {needs}."
+    if fit.next_failure:
+        return (
+            f"{fit.vary[0]}={format_value(fit.next_failure.value)} fails for another reason than memory, so the limit "
+            f"is not known. With {fit.vary[0]}={format_value(fit.most)} it {needs}, within {room(fit.best)}."
+        )
     if fit.most is not None:
         return f"The most that fits {room(fit.best)} is {fit.vary[0]}={format_value(fit.most)}: it {needs}."
     return f"Fits {f'with {changes}' if changes else 'as it is'}: {needs}, within {room(fit.best)}."
 
 
 def fit_details(fit: Fit) -> list[str]:
-    lines = caveats(fit.best)
-    if fit.choice.changes:
+    lines = [f"The failure: {fit.next_failure.message}"] if fit.next_failure else []
+    lines += [*caveats(fit.best), *_safer(fit)]
+    if failure := fit.given_failure:
+        lines.append(f"With {fit.vary[0]}={format_value(failure.value)} it fails: {failure.message}")
+    elif fit.choice.changes:
         lines.append(f"As given it needs {need(fit.original)}.")
     if fit.next_step:
         step = settings_of(fit.next_step.changes) or "as given"
         lines.append(f"The next step up, {step}, needs {need(fit.next_step.estimate)}.")
-    elif fit.fits and fit.most is not None:
+    elif fit.fits and fit.most is not None and not fit.next_failure:
         lines.append("The runtime accepts no larger step.")
     if not fit.fits and not fit.original.lower_bound:
         sizes = sorted(fit.best.categories.items(), key=lambda each: -each[1])
@@ -162,13 +191,22 @@ def fit_details(fit: Fit) -> list[str]:
         lines.append(f"What holds it up: {holding}.")
         if fit.best.fits(optimistic=True):
             lines.append("Its likely figure is inside the budget; --optimistic accepts that.")
-    if not fit.exhaustive:
+    if not fit.exhaustive and not fit.next_failure:
         lines.append("The search stopped at its limit on replays, so a slightly better setting may exist.")
     return lines
 
 
+def _safer(fit: Fit) -> list[str]:
+    if fit.safer is None:
+        return []
+    if not fit.safer.fits:
+        return [f"With room for a desktop ({DESKTOP_FLAG}), nothing is sure to fit."]
+    setting = settings_of(fit.safer.choice.changes) or "the job as given"
+    return [f"Safer, with room for a desktop ({DESKTOP_FLAG}): {setting}, which needs {need(fit.safer.best)}."]
+
+
 def cards(fit: Fit) -> str:
-    if not fit.original.job.settings.device.is_gpu or fit.original.lower_bound:
+    if not fit.original.job.settings.device.is_gpu or fit.original.lower_bound or fit.given_failure:
         return ""
     if not fit.cards:
         return "No card in the catalogue holds it as given."
@@ -180,7 +218,8 @@ def sweep_headline(sweep: Sweep) -> str:
     line, bound = sweep.line, "at least " * sweep.original.lower_bound
     if line is None:
         first = sweep.points[0]
-        return f"Needs {bound}{format_size(first.need.likely)} at {sweep.scale}={format_value(first.value)}."
+        size = first.need.low if bound else first.need.likely
+        return f"Needs {bound}{format_size(size)} at {sweep.scale}={format_value(first.value)}."
     return (
         f"Needs {bound}{format_size(line.fixed_bytes)} fixed plus {format_size(line.per_unit_bytes)} for each "
         f"{sweep.unit} (a line within {format_size(line.largest_error_bytes)} of every point)."

@@ -57,3 +57,9 @@ class Replay:
     """The least that the process can run in, if the runtime gives memory back under pressure. Verdicts use it."""
     explain: Callable[[Timeline], Iterable[Finding]] | None = None
     """The runtime's own findings. Called only for an answer that is shown, so it may replay other settings."""
+    caveats: Callable[[Timeline], Iterable[str]] | None = None
+    """Sentences to read with the verdict, such as where a figure can stray far. Called as `explain` is."""
+    without_effect: Mapping[str, str] = field(default_factory=dict)
+    """Options that change nothing for this job, each with the reason as a phrase."""
+    failure: str = ""
+    """The error that stopped the program early, if not for lack of memory. Say in `unknown` what went unseen."""

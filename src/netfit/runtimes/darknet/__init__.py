@@ -44,6 +44,7 @@ class Darknet(Runtime[Network, options.DarknetOptions]):
             unknown=list(cautions.unknowns(run)),
             warnings=list(cautions.warnings(run, settings, process.network.shapes)),
             explain=partial(explain, process),
+            caveats=lambda _: cautions.caveats(run),
         )
 
     def knobs(self, model: Model[Network], settings: DarknetSettings) -> Sequence[Knob]:

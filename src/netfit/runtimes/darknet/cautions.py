@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 from netfit import limits
 from netfit.errors import located, suggestion
+from netfit.formats.darknet.network import Conv
 from netfit.formats.darknet.reader import KINDS
 from netfit.formats.darknet.shapes import NetworkShapes, nearest_sides, stride_of
 from netfit.runtimes.darknet.options import DarknetSettings, deciding_head
 from netfit.runtimes.darknet.run import RunConfig
+from netfit.runtimes.darknet.workspace import workspace_users
 from netfit.units import format_names
 
 _MOST_NAMED = 10
@@ -34,6 +36,16 @@ def unknowns(run: RunConfig) -> Iterator[str]:
         yield (
             f"With random={run.random:g} Darknet starts small and later draws sizes up to {1 / run.random:.3g} times "
             f"the cfg's, which are left out; set random={1 / run.random:.3g} for the same range of sizes."
+        )
+
+
+def caveats(run: RunConfig) -> Iterator[str]:
+    """Darknet sets cuDNN no limit but the free memory (convolutional_layer.c `cudnn_convolutional_setup`)."""
+    spatial = (op for each in run.shapes.layers for op, _, _ in workspace_users(each) if isinstance(op, Conv))
+    if run.cudnn and run.workspace is None and any(op.size > 1 for op in spatial):
+        yield (
+            "cuDNN can take far more workspace than this range holds, as Darknet lets it use what is free: one user "
+            "saw 2,199 MB. To settle it, give the size in Darknet's log as --set cudnn_workspace=SIZE."
         )
 
 
