@@ -28,7 +28,8 @@ FILES = {
 def test_gives_what_caffe_allocated_for_the_real_file(name, settings, measured):
     estimate = netfit.estimate(f"zoo:{name}", runtime="caffe", device="cpu", options={"prefetch": 0}, **settings)
     assert nets.requested(estimate) == measured
-    assert not estimate.warnings
+    assert not estimate.job.model.warnings
+    assert not estimate.replay.warnings
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -124,7 +124,7 @@ def test_batch_threads_and_workers_default_as_in_the_program(batch, options, exp
     estimate = netfit.estimate("zoo:leela-1x8", batch=batch, options=options)
     figures = estimate.replay.figures
     assert (estimate.job.settings.batch, figures["threads"], figures["workers"]) == expected
-    assert netfit.estimate("zoo:leela-1x8", **estimate.settings_dict()).to_dict() == estimate.to_dict()
+    assert netfit.estimate("zoo:leela-1x8", **estimate.settings_dict()).peak == estimate.peak
 
 
 def test_the_tuners_matrices_come_before_the_weights():

@@ -54,7 +54,8 @@ def _failures_as_exit_codes() -> Iterator[None]:
     try:
         yield
     except click.ClickException as error:  # Click prints it, and some of its messages quote a user's words raw.
-        error.message = printable(error.message, keep_lines=isinstance(error, click.exceptions.NoArgsIsHelpError))
+        is_help = isinstance(error, click.exceptions.NoArgsIsHelpError)
+        vars(error)["message"] = printable(error.message, keep_lines=is_help)
         raise
     except NetfitError as error:
         _stop(str(error), DOES_NOT_FIT if isinstance(error, BudgetError) else BAD_INPUT)

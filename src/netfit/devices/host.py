@@ -10,8 +10,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-import psutil
-
 # For cgroup v2 and v1: the files of the limit and the use, and the statistic of the cache that can be dropped.
 _MEMORY_FILES = {
     2: ("memory.max", "memory.current", b"inactive_file"),
@@ -23,6 +21,8 @@ _QUOTA_FILES = {2: ("cpu.max",), 1: ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that this process could still take: the system's figure, or less under a cgroup's limit."""
+    import psutil  # Estimates of text formats do without it.
+
     room = psutil.virtual_memory().available
     for version, folder in cgroup_folders("memory", root=root):
         limit, use, droppable = _MEMORY_FILES[version]
@@ -42,7 +42,11 @@ def usable_cores(root: Path = Path("/"), *, logical: bool = False) -> int:
             quota, period = map(int, _words(folder, *_QUOTA_FILES[version]))
             if quota > 0:
                 cores = min(cores, -(-quota // period))
-    return min(psutil.cpu_count(logical=logical) or cores, cores)
+    if logical:
+        return cores
+    import psutil
+
+    return min(psutil.cpu_count(logical=False) or cores, cores)
 
 
 def cgroup_folders(controller: str, pid: int | None = None, root: Path = Path("/")) -> Iterator[tuple[int, Path]]:

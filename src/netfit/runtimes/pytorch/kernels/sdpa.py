@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.backends import cuda as switches
 from torch.nn.attention import SDPBackend
 
 from netfit.devices.cudnn.sizes import AMPERE, VOLTA
 from netfit.runtimes.pytorch.kernels.call import KernelTarget
+
+switches: Any = torch.backends.cuda
 
 FLASH, EFFICIENT, CUDNN, MATH = (
     SDPBackend.FLASH_ATTENTION,
