@@ -37,7 +37,9 @@ def parse_shape(value: object, what: str = "input") -> Shape:
         shape = tuple(parse_count(part, what) for part in parts)
     except SettingError:
         shape = ()
-    if not 0 < len(shape) <= limits.RANK:
+    if len(shape) > limits.RANK:
+        raise SettingError(f"{what}: {len(shape)} axes are past the limit of {limits.RANK}; give fewer")
+    if not shape:
         raise SettingError(
             f"{what}: {value!r} is not a shape; write it like 608x608 or 3x224x224, "
             f"with sizes from 1 to {limits.DIMENSION}"

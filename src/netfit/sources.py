@@ -13,7 +13,8 @@ from netfit import formats, zoo
 from netfit.errors import SettingError, require
 from netfit.formats import Mode, Model
 
-_PYTORCH_SOURCE = re.compile(r"(torchvision|timm|hf):.*|[A-Za-z_][\w.]+:[A-Za-z_][\w.]*", re.S)
+_PYTORCH_SOURCE = re.compile(r"(torchvision|timm|hf):.*|[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", re.S)
+"""A Windows path has a slash after its drive, so `m:factory` is a module. A file that exists wins over either."""
 
 
 def load_model(source: object, mode: Mode = "infer", prefer: Sequence[str] = ()) -> Model[Any]:

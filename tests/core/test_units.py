@@ -74,7 +74,7 @@ def test_inputs_parse(given_, parsed):
     assert parse_input(given_) == parsed
 
 
-@pytest.mark.parametrize("given_", ["", "0x8", "8x", "-8x8", "8.5x8", (), (1.5, 2), (1,) * 33, (1 << 31,), object()])
+@pytest.mark.parametrize("given_", ["", "0x8", "8x", "-8x8", "8.5x8", (), (1.5, 2), (1 << 31,), object()])
 def test_what_is_no_shape_is_refused(given_):
     with pytest.raises(SettingError, match="not a shape"):
         parse_input(given_)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Self, TypeAlias
 
-from netfit.errors import SettingError, suggestion
+from netfit.errors import SettingError, every_choice, suggestion
 from netfit.shapes import parse_count
 from netfit.units import parse_size
 
@@ -38,7 +38,7 @@ class Options:
         declared, values = _declared(cls), {}
         for name, value in given.items():
             if name not in declared:
-                raise SettingError(f"{runtime} has no option {name!r}. {suggestion(str(name), declared)}")
+                raise SettingError(f"{runtime} has no option {name!r}. {every_choice(str(name), declared)}")
             if value is not None:
                 values[name] = declared[name].metadata["parse"](value, name)
         return cls().changed(values)

@@ -157,6 +157,9 @@ def _check_wiring(path: Path, main: ir.Graph) -> None:
 
 def _check_inputs(path: Path, graph: ir.Graph) -> None:
     for value in graph.inputs:
+        if (rank := len(value.shape or ())) > limits.RANK:
+            problem = f"gives the input {value.name!r} {rank} axes, past the limit of {limits.RANK}"
+            raise FileError(path, f"{problem}; export it again with fewer")
         if any(isinstance(dim, int) and dim > limits.DIMENSION for dim in value.shape or ()):
             raise FileError(
                 path,

@@ -125,7 +125,9 @@ def _as_shape(shape: ir.Shape | None) -> Shape | None:
         return None
     dims = tuple(shape)
     sizes = [dim for dim in dims if isinstance(dim, int)]
-    if len(dims) > limits.RANK or min(sizes, default=0) < 0:
+    if len(dims) > limits.RANK:
+        raise ValueError(f"its output would have {len(dims)} axes, past the limit of {limits.RANK}")
+    if min(sizes, default=0) < 0:
         raise ValueError(f"its output would be {shape}")
     if math.prod(size or 1 for size in sizes) > limits.SIZE_BYTES:
         raise ValueError(f"its output would have over {limits.SIZE_BYTES:.0e} values, which is past netfit's limit")

@@ -52,7 +52,9 @@ class TensorReader:
         if not proto.data_type or proto.data_type not in set(ir.DataType):
             raise self._damaged(proto, f"has the unknown element type {proto.data_type}")
         shape = tuple(proto.dims)
-        possible = len(shape) <= limits.RANK and all(0 <= size <= limits.DIMENSION for size in shape)
+        if len(shape) > limits.RANK:
+            raise self._damaged(proto, f"has {len(shape)} axes, past the limit of {limits.RANK}")
+        possible = all(0 <= size <= limits.DIMENSION for size in shape)
         if not possible or math.prod(size or 1 for size in shape) > limits.SIZE_BYTES >> 4:
             raise self._damaged(proto, "has an impossible shape")
         return ir.DataType(proto.data_type), shape
