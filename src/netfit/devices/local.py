@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -11,6 +13,13 @@ from typing import Any
 from netfit.devices.catalogue import matching_cards
 from netfit.devices.device import Device
 from netfit.errors import SettingError
+
+_ASK_CUDA = """
+import ctypes, sys, uuid
+cuda, device, name = ctypes.CDLL(sys.argv[1]), ctypes.c_int(), ctypes.create_string_buffer(16)
+if not (cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0) or cuda.cuDeviceGetUuid(name, device)):
+    print(f"GPU-{uuid.UUID(bytes=name.raw)}", end="")
+"""
 
 
 @contextlib.contextmanager
@@ -20,12 +29,18 @@ def nvml_session(what: str, remedy: str) -> Iterator[ModuleType]:
 
     try:
         pynvml.nvmlInit()
-        try:
-            yield pynvml
-        finally:
-            pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         raise SettingError(f"{what}: no NVIDIA driver and card answered on this machine ({error}); {remedy}") from error
+    try:
+        yield pynvml
+    except pynvml.NVMLError as error:
+        raise SettingError(
+            f"{what}: the card refused a query ({error}), as cards do that are in MIG mode or share the host's "
+            f"memory; {remedy}"
+        ) from error
+    finally:
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
 
 
 def local_device(name: str, index: int | None = None) -> Device:
@@ -54,17 +69,45 @@ def describe(nvml: ModuleType, handle: Any, name: str) -> Device:
     )
 
 
+def card_handles(nvml: ModuleType) -> tuple[dict[int, Any], dict[int, str]]:
+    """By nvidia-smi's numbers: the cards that can be asked, and why each of the others cannot."""
+    handles, refusals = {}, {}
+    for number in range(nvml.nvmlDeviceGetCount()):
+        try:
+            handles[number] = nvml.nvmlDeviceGetHandleByIndex(number)
+        except nvml.NVMLError as error:
+            refusals[number] = str(error)
+    return handles, refusals
+
+
 def _handle(nvml: ModuleType, name: str, index: int | None) -> Any:
-    handles = [nvml.nvmlDeviceGetHandleByIndex(number) for number in range(nvml.nvmlDeviceGetCount())]
-    if not handles:
+    count = nvml.nvmlDeviceGetCount()
+    if not count:
         raise SettingError(f"device {name}: the NVIDIA driver found no card; name one from `netfit devices`")
-    choices = "local:0" if len(handles) == 1 else f"local:0 to local:{len(handles) - 1}"
+    choices = "local:0" if count == 1 else f"local:0 to local:{count - 1}"
     if index is not None:
-        if index >= len(handles):
+        if index >= count:
             raise SettingError(f"device {name}: this machine has no such card; use {choices}")
-        return handles[index]
+        return nvml.nvmlDeviceGetHandleByIndex(index)
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
-    for number, handle in enumerate(handles):
-        if first == str(number) or (first.startswith("GPU-") and nvml.nvmlDeviceGetUUID(handle).startswith(first)):
-            return handle
+    # NVML numbers cards by their place on the bus. By default CUDA puts the fastest first, by a rule of its own.
+    if first.isdigit() and count > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        first = _first_cuda_uuid() or first
+    if first in map(str, range(count)):
+        return nvml.nvmlDeviceGetHandleByIndex(int(first))
+    for handle in card_handles(nvml)[0].values() if first.startswith("GPU-") else ():
+        with contextlib.suppress(nvml.NVMLError):
+            if nvml.nvmlDeviceGetUUID(handle).startswith(first):
+                return handle
     raise SettingError(f"device {name}: CUDA_VISIBLE_DEVICES names no whole card here; unset it, or use {choices}")
+
+
+def _first_cuda_uuid() -> str | None:
+    """CUDA's device 0, or None where CUDA does not start and so has no order.
+
+    Another process asks, since one that has started CUDA can neither fork nor change which cards it sees.
+    """
+    library = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
+    return (
+        subprocess.run([sys.executable, "-I", "-c", _ASK_CUDA, library], capture_output=True, text=True).stdout or None
+    )

@@ -6,50 +6,67 @@ import contextlib
 from collections.abc import Collection, Iterator
 from types import ModuleType
 
-from netfit.devices.local import nvml_session
+from netfit.devices.local import card_handles, nvml_session
 from netfit.errors import SettingError
 
 _HOST_ONLY = "only the host was measured"
 
 
 class Gpus:
-    """Every card that the driver has. Without a driver, `problem` says so and `used` gives None."""
+    """Every card that the driver has. One that refuses a query is left out, and `notes` names it.
 
-    def __init__(self, nvml: ModuleType | None, problem: str = "") -> None:
-        self._nvml, self.problem = nvml, problem
-        self._handles = [nvml.nvmlDeviceGetHandleByIndex(n) for n in range(nvml.nvmlDeviceGetCount())] if nvml else []
-        self.found_ours = self.found_others = False
+    By nvml.h, a card in MIG mode lists its processes only to a privileged caller, and WDDM gives no sizes.
+    """
+
+    def __init__(self, nvml: ModuleType | None) -> None:
+        self._nvml = nvml
+        self._handles, self._refusals = card_handles(nvml) if nvml else ({}, {})
+        self.has_cards = bool(self._handles or self._refusals)
+        self._found_ours = self._found_others = self._answered = False
+
+    @property
+    def complete(self) -> bool:
+        """Whether the figures can be trusted: every card answered, and the processes were found on one."""
+        return self._found_ours and not self._refusals
 
     def used(self, pids: Collection[int]) -> int | None:
-        """What nvidia-smi lists for these processes, summed over the cards."""
-        nvml = self._nvml
-        if nvml is None:
-            return None
-        sizes = {}
-        try:
-            for card, handle in enumerate(self._handles):
-                compute = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-                for process in (*compute, *nvml.nvmlDeviceGetGraphicsRunningProcesses(handle)):
-                    if process.pid in pids:
-                        sizes[card, process.pid] = process.usedGpuMemory
-                self.found_others |= any(process.pid not in pids for process in compute)
-        except nvml.NVMLError as error:
-            self.problem = f"The NVIDIA driver did not always list its processes ({error}); GPU figures have gaps."
-            return None
-        if None in sizes.values():
-            self._nvml, self.problem = None, f"This driver (WDDM) gives no GPU memory for a process; {_HOST_ONLY}."
-            return None
-        self.found_ours |= bool(sizes)
-        return sum(sizes.values())
+        """What nvidia-smi lists for these processes, summed over the cards; None if no card answers."""
+        sizes = [size for card in self._handles if (size := self._used_on(card, pids)) is not None]
+        self._answered |= bool(sizes)
+        return sum(sizes) if sizes else None
 
     def notes(self) -> Iterator[str]:
-        if self.problem:
-            yield self.problem
-        elif self.found_others and not self.found_ours:
-            yield (
-                "The GPU is in use, but under none of these process ids. In a container the driver lists the host's "
-                "ids, so the GPU figure of 0 may be wrong; start the container with --pid=host."
+        if not self.has_cards:
+            yield f"No NVIDIA GPU driver answered with a card, so {_HOST_ONLY}."
+        outcome = "the GPU figures are a lower bound" if self._answered else _HOST_ONLY
+        for card, cause in sorted(self._refusals.items()):
+            yield f"GPU {card} did not say what its processes use ({cause}), so {outcome}."
+        if self._answered and not self._found_ours:
+            seen = (
+                "The GPU is in use, but under none of these ids" if self._found_others else "The GPU listed no process"
             )
+            yield (
+                f"{seen}. If the program did use it, the figure of 0 is wrong: in a container the driver hides "
+                "processes or lists the host's ids, so start the container with --pid=host."
+            )
+
+    def _used_on(self, card: int, pids: Collection[int]) -> int | None:
+        nvml, handle = self._nvml, self._handles[card]
+        assert nvml is not None
+        try:
+            listed = list(nvml.nvmlDeviceGetComputeRunningProcesses(handle))
+        except nvml.NVMLError as error:
+            self._refusals[card] = str(error)
+            return None
+        self._found_others |= any(process.pid not in pids for process in listed)
+        with contextlib.suppress(nvml.NVMLError):  # CUDA and OpenCL programs are all in the first list.
+            listed += nvml.nvmlDeviceGetGraphicsRunningProcesses(handle)
+        sizes = {process.pid: process.usedGpuMemory for process in listed if process.pid in pids}
+        if None in sizes.values():
+            self._refusals[card] = "this driver gives no sizes, as under WDDM"
+            return None
+        self._found_ours |= bool(sizes)
+        return sum(sizes.values())
 
 
 @contextlib.contextmanager
@@ -60,5 +77,5 @@ def open_gpus() -> Iterator[Gpus]:
                 gpus = Gpus(attempt.enter_context(nvml_session("GPU", _HOST_ONLY)))
                 stack.push(attempt.pop_all())
         except SettingError:
-            gpus = Gpus(None, f"No NVIDIA GPU driver answered, so {_HOST_ONLY}.")
+            gpus = Gpus(None)
         yield gpus

@@ -68,7 +68,7 @@ def _prepare(source: str | os.PathLike[str], given: JobSettings) -> tuple[Job, l
     job = prepare(model, **settings)
     if job.settings.device.is_gpu:
         with open_gpus() as gpus:
-            if gpus.problem:
+            if not gpus.has_cards:
                 settings["device"] = "cpu"
                 return prepare(model, **settings), [f"It ran on the CPU, in place of {job.settings.device.name}."]
     return job, []
