@@ -206,10 +206,11 @@ def _with_values(node: ir.Node, inputs: Sequence[Info | None], outputs: list[Inf
             values = fold(node, [info and info.values for info in inputs], [info.shape or () for info in outputs])
     if values is None:
         return outputs
-    return [_holding(info, each) for info, each in zip(outputs, values, strict=True)]
+    return [holding(info, each) for info, each in zip(outputs, values, strict=True)]
 
 
-def _holding(info: Info, values: object) -> Info:
+def holding(info: Info, values: object) -> Info:
+    """`info` with its values known."""
     with np.errstate(all="ignore"):
         array = np.asarray(values).astype((info.dtype or ir.DataType.FLOAT).numpy())
     return info._replace(data=array.reshape(info.shape or ()).tobytes())
@@ -231,7 +232,7 @@ def _sequence_rule(node: ir.Node, inputs: Sequence[Info | None]) -> Info:
     if items is None:
         return Info(present[0].dtype)
     if kind == "SequenceLength":
-        return _holding(Info(ir.DataType.INT64, ()), len(items))
+        return holding(Info(ir.DataType.INT64, ()), len(items))
     if kind == "SequenceAt":
         return max(items, key=lambda item: item.size)._replace(data=None) if last is None else items[last.item()]
     if kind == "SequenceInsert":

@@ -6,16 +6,19 @@ shapes agree. Each answer is remembered, so repeated blocks and whatever a new s
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from netfit.errors import SettingError
+from netfit.formats.onnx import control_flow
 from netfit.formats.onnx.folding import attribute_values
 from netfit.formats.onnx.inputs import Inputs, declared_dims
 from netfit.formats.onnx.reader import root_cause
+from netfit.formats.onnx.resolved import Resolved, Unknown
 from netfit.formats.onnx.rules import OPEN, Info, Rules, constant_info
 from netfit.shapes import InputSpec, Shape
 from netfit.units import format_names, format_shape
@@ -26,36 +29,8 @@ ANY = "*"
 """In `bounds`, stands for every tensor that is not named."""
 
 _REMEMBERED = 200_000
-_ENDLESS = 2**31 - 1
-
-
-class Unknown(NamedTuple):
-    """A tensor whose size cannot be worked out from the inputs' shapes, and that was given no bound."""
-
-    value: ir.Value
-    node: ir.Node
-    shape: Shape | None
-    """With -1 for each open axis; None if not even the rank is known."""
-
-    def __str__(self) -> str:
-        where = f"{self.node.op_type}, node {self.node.name or self.value.name}"
-        cause = "cannot be worked out" if self.shape is None else "depends on the data"
-        return f"the size of `{self.value.name}` {cause} ({where})"
-
-
-@dataclass
-class Resolved:
-    info: dict[ir.Value, Info] = field(default_factory=dict)
-    """Of every tensor, those in the subgraphs that may run included. An open axis without a bound counts as 1."""
-    unknown: list[Unknown] = field(default_factory=list)
-    unsure: set[ir.Value] = field(default_factory=set)
-    """Tensors whose shapes follow from an unknown one."""
-    bounded: set[ir.Value] = field(default_factory=set)
-    """Tensors whose shapes follow from a bound, or from the larger of two branches."""
-
-    def shape(self, value: ir.Value) -> Shape | None:
-        """None if it is not known."""
-        return None if value in self.unsure else self.info[value].shape
+_MOST_FOLLOWED = 50_000
+"""Nodes of subgraphs, over all trips. Past it a size that changes from trip to trip counts as open."""
 
 
 class Shapes:
@@ -74,6 +49,7 @@ class Shapes:
         kinds: dict[Hashable, int] = {}
         self._kinds = {node: kinds.setdefault(_kind(node), len(kinds)) for node in model.graph.all_nodes()}
         self._answers: dict[Hashable, list[Info]] = {}
+        self.outer_values = functools.cache(outer_values)
 
     def bind(self, batch: int | None = None, spec: InputSpec | None = None) -> dict[str, Shape]:
         """Each input's full shape, from the batch and the `input` setting."""
@@ -90,12 +66,26 @@ class Shapes:
         _Walk(self, result, self.inputs.sizes(shapes), bounds or {}).graph(self.graph)
         return result
 
+    def constants(self, graph: ir.Graph) -> dict[ir.Value, Info]:
+        """The initializers of one graph or subgraph."""
+        return {value: self._constants[value] for value in graph.initializers.values() if value in self._constants}
+
     def infer(self, node: ir.Node, inputs: tuple[Info | None, ...]) -> list[Info]:
+        """One node's outputs, remembered for all nodes of its kind."""
         key = self._kinds[node], inputs
         answer = self._answers.get(key)
         if answer is None:
             answer = self._answers[key] = self._rules.infer(node, inputs)
         return answer
+
+
+def outer_values(body: ir.Graph) -> list[ir.Value]:
+    """What a subgraph, or one inside it, reads from the graphs around it."""
+    graphs = [body, *body.subgraphs()]
+    read = (
+        value for graph in graphs for values in (*(node.inputs for node in graph), graph.outputs) for value in values
+    )
+    return [value for value in dict.fromkeys(read) if value is not None and value.graph not in graphs]
 
 
 def _kind(node: ir.Node) -> Hashable:
@@ -112,12 +102,16 @@ class _Walk:
     result: Resolved
     sizes: Mapping[str, int]
     bounds: Mapping[str, Shape]
+    visits: Counter[ir.Graph] = field(default_factory=Counter)
+    """How many nodes of each graph have been resolved, on all trips together."""
 
-    def graph(self, graph: ir.Graph, inputs: Sequence[Info] = ()) -> list[Info]:
-        self.result.info.update(zip(graph.inputs, inputs, strict=False))
+    def graph(self, graph: ir.Graph) -> None:
+        self.visits[graph] += len(graph) + 1
         for node in graph:
             self._node(node)
-        return [self.result.info.get(value, Info()) for value in graph.outputs]
+
+    def _may_follow(self) -> bool:
+        return self.visits.total() - self.visits[self.shapes.graph] < _MOST_FOLLOWED
 
     def _node(self, node: ir.Node) -> None:
         result = self.result
@@ -125,8 +119,9 @@ class _Walk:
         unsure = not result.unsure.isdisjoint(node.inputs)
         bounded = not result.bounded.isdisjoint(node.inputs)
         try:
-            if not node.domain and node.op_type in ("If", "Loop", "Scan"):
-                outputs = self._control(node, [info or Info() for info in inputs])
+            if not node.domain and node.op_type in control_flow.KINDS:
+                walk = functools.partial(self._subgraph, node)
+                outputs = control_flow.ControlFlow(node, result, walk, self._may_follow).outputs(inputs)
             else:
                 outputs = self.shapes.infer(node, inputs)
         except SettingError:
@@ -161,71 +156,15 @@ class _Walk:
                 self.result.unknown.append(Unknown(value, node, shape))
         return Info(dtype, shape and tuple(1 if size == OPEN else size for size in shape))
 
-    def _control(self, node: ir.Node, inputs: Sequence[Info]) -> list[Info]:
-        given = attribute_values(node)
-        bodies = [value for value in given.values() if isinstance(value, ir.Graph)]
-        if node.op_type == "If":
-            outputs = self._if(node, inputs[0], given["then_branch"], given["else_branch"])
-        else:
-            self._inherit(node.inputs, given["body"].inputs)
-            outputs = self._loop(inputs, given["body"]) if node.op_type == "Loop" else self._scan(node, inputs)
-        if len(outputs) != len(node.outputs):
-            raise ValueError("its subgraph has another number of outputs")
-        self._inherit([value for body in bodies for value in body.outputs], node.outputs)
-        return outputs
-
-    def _inherit(self, sources: Sequence[ir.Value | None], heirs: Sequence[ir.Value]) -> None:
-        for marked in (self.result.unsure, self.result.bounded):
-            if not marked.isdisjoint(sources):
-                marked.update(heirs)
-
-    def _if(self, node: ir.Node, condition: Info, then: ir.Graph, otherwise: ir.Graph) -> list[Info]:
-        if condition.values is not None:
-            return self.graph(then if condition.values.item() else otherwise)
-        outputs = []
-        for value, one, other in zip(node.outputs, self.graph(then), self.graph(otherwise), strict=True):
-            if one.shape != other.shape:
-                self.result.bounded.add(value)
-            outputs.append(one if one == other else max(one, other, key=lambda info: info.size)._replace(data=None))
-        return outputs
-
-    def _loop(self, inputs: Sequence[Info], body: ir.Graph) -> list[Info]:
-        """The trip count is the most that the loop allows; an axis that changes from trip to trip is open."""
-        most = inputs[0].values
-        trips = OPEN if most is None or most.item() >= _ENDLESS else max(most.item(), 0)
-        carried = [info._replace(data=None) for info in inputs[2:]]
-        results = self.graph(body, [Info(ir.DataType.INT64, ()), Info(ir.DataType.BOOL, ()), *carried])[1:]
-        finals = [_steady(before, after) for before, after in zip(carried, results, strict=False)]
-        return [*finals, *(_stacked(info, 0, trips) for info in results[len(carried) :])]
-
-    def _scan(self, node: ir.Node, inputs: Sequence[Info]) -> list[Info]:
-        given = attribute_values(node)
-        states = len(inputs) - given["num_scan_inputs"]
-        fed, trips = [info._replace(data=None) for info in inputs[:states]], OPEN
-        for info, axis in zip(inputs[states:], given.get("scan_input_axes", [0] * len(inputs)), strict=False):
-            shape = list(info.shape or ())
-            trips = shape.pop(axis)
-            fed.append(Info(info.dtype, tuple(shape)))
-        results = self.graph(given["body"], fed)
-        axes = given.get("scan_output_axes", [0] * len(results))
-        return [
-            *fed[:states],
-            *(_stacked(info, axis, trips) for info, axis in zip(results[states:], axes, strict=False)),
-        ]
-
-
-def _steady(before: Info, after: Info) -> Info:
-    if before.items != after.items or before.shape is None or len(before.shape) != len(after.shape or ()):
-        return Info(after.dtype)
-    pairs = zip(before.shape, after.shape or (), strict=True)
-    return Info(after.dtype, tuple(old if old == new else OPEN for old, new in pairs), items=after.items)
-
-
-def _stacked(info: Info, axis: int, count: int) -> Info:
-    if info.shape is None:
-        return Info(info.dtype)
-    axis %= len(info.shape) + 1
-    return Info(info.dtype, (*info.shape[:axis], count, *info.shape[axis:]))
+    def _subgraph(self, node: ir.Node, body: ir.Graph, inputs: Sequence[Info]) -> Resolved:
+        """One trip through a subgraph of `node`, with an answer of its own."""
+        outer, given = self.result, self.shapes.outer_values(body)
+        inner = Resolved({value: outer.info.get(value, Info()) for value in given} | self.shapes.constants(body))
+        inner.info.update(zip(body.inputs, inputs, strict=False))
+        for marked, heirs in ((outer.unsure, inner.unsure), (outer.bounded, inner.bounded)):
+            heirs.update(marked.intersection(given), () if marked.isdisjoint(node.inputs) else body.inputs)
+        replace(self, result=inner).graph(body)
+        return inner
 
 
 def _bounded(value: ir.Value, shape: Shape | None, bound: Shape) -> Shape:
