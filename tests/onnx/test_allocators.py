@@ -47,8 +47,8 @@ def test_the_pattern_fills_the_smallest_gap_and_grows_from_the_last_live_tensor(
     pattern = Pattern()
     for key, size in zip("abcde", (1024, 256, 512, 256, 256), strict=True):
         pattern.place(key, size)
-    for key, size in (("a", 1024), ("c", 512), ("e", 256)):
-        pattern.vacate(key, size)
+    for key in "ace":
+        pattern.vacate(key)
     pattern.place("f", 500)
     pattern.place("g", 2048)
     assert (pattern.offsets["f"], pattern.offsets["g"], pattern.size) == (1280, 2048, 4096)

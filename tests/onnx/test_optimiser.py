@@ -88,7 +88,7 @@ def test_the_optimised_graph_has_the_real_one_s_nodes(tmp_path, build, spec, lev
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     onnxruntime.InferenceSession(str(path), options)
     real = kinds(node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node)
-    assert kinds(step.op.kind for step in SessionReplay(job.model, job.settings).programs[0].steps) == real
+    assert kinds(step.op.kind for step in SessionReplay(job.model, job.settings).programs[0].plan.steps) == real
 
 
 @pytest.mark.parametrize("options", [{}, {"enable_mem_pattern": False}, {"graph_optimization_level": "basic"}])

@@ -104,7 +104,8 @@ def test_an_open_size_makes_a_lower_bound_until_it_is_bounded(tmp_path):
 
 def test_the_tensors_of_subgraphs_count(tmp_path):
     layers = netfit.estimate(save(tmp_path, graphs.branching()), batch=1000).to_dict()["layers"]
-    assert next(layer for layer in layers if layer["kind"] == "Concat")["bytes"] == {"activations": 32_000}
+    sizes = {layer["kind"]: layer["bytes"].get("activations") for layer in layers}
+    assert (sizes["If"], sizes["Neg"], sizes["Loop"]) == (32_000, 5 * 16_000, 6 * 16_000)
 
 
 def test_a_limit_that_the_arena_would_pass_never_fits(cnn):

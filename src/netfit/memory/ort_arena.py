@@ -39,6 +39,8 @@ class Arena:
         self._chunks[start] = start + length
         return start
 
+    try_allocate = allocate
+
     def release(self, start: int) -> None:
         self._free.give(start, self._chunks.pop(start))
 
@@ -68,13 +70,14 @@ class Pattern:
     def __init__(self) -> None:
         self.size = 0
         self.offsets: dict[Hashable, int] = {}
+        self._sizes: dict[Hashable, int] = {}
         self._free = FreeList()
 
     def place(self, key: Hashable, size: int) -> None:
-        size = round_up(size, GRANULE)
+        size = self._sizes[key] = round_up(size, GRANULE)
         start, length = self._free.take(size) or (self._free.take_before(self.size), size)
         self._free.give(start + size, start + length)
         self.offsets[key], self.size = start, max(self.size, start + size)
 
-    def vacate(self, key: Hashable, size: int) -> None:
-        self._free.give(self.offsets[key], self.offsets[key] + round_up(size, GRANULE))
+    def vacate(self, key: Hashable) -> None:
+        self._free.give(self.offsets[key], self.offsets[key] + self._sizes[key])

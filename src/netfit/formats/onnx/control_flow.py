@@ -90,7 +90,8 @@ class ControlFlow:
         def feed(trip: int | None, carried: Sequence[Info]) -> list[Info]:
             return [_INDEX if trip is None else holding(_INDEX, trip), _TRUE, *carried]
 
-        most, starts = _scalar(inputs[0]), inputs[1] is None or _scalar(inputs[1])
+        limit, condition, *_ = (*inputs, None, None)
+        most, starts = _scalar(limit), condition is None or _scalar(condition)
         most = 0 if starts == 0 else None if most is None or most >= _ENDLESS else max(most, 0)
         carried, body = [info or Info() for info in inputs[2:]], attribute_values(self.node)["body"]
         course = self._course(_Repetition(body, most, carried, feed, conditional=True))

@@ -30,7 +30,7 @@ def widen_halves(graph: Graph) -> None:
     """insert_cast_transformer.cc: the CPU has few float16 kernels, so weights and tensors become float32."""
     widened: dict[Tensor, Tensor] = {}
     for op in graph.ops:
-        if op.kind in _MOVES and not any(tensor.dtype == ir.DataType.FLOAT for tensor in op.inputs):
+        if op.bodies or (op.kind in _MOVES and not any(tensor.dtype == ir.DataType.FLOAT for tensor in op.inputs)):
             continue
         for tensor in op.inputs:
             if tensor.dtype == ir.DataType.FLOAT16 and tensor in graph.weights and tensor not in widened:

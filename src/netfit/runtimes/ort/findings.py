@@ -38,7 +38,9 @@ class Findings:
             yield self._second_run(jump)
         if ends[-1] - ends[0] >= least:
             yield self._shape_growth(ends)
-        replaceable = sum(weight.size for weight in self._session.programs[0].graph.weights if not weight.constant)
+        replaceable = sum(
+            weight.size for weight in self._session.programs[0].graph.loaded_weights() if not weight.constant
+        )
         if replaceable >= least:
             message = (
                 f"{format_size(replaceable)} of weights are also listed as inputs of the graph, "
@@ -66,7 +68,7 @@ class Findings:
     def _heap_holes(self, slack: int) -> Finding:
         events = self._session.programs[0].loading
         graph = self._session.programs[0].graph
-        live = sum(weight.size for weight in graph.weights if weight not in graph.loading.unread)
+        live = sum(weight.size for weight in graph.loaded_weights() if weight not in graph.loading.unread)
         ends = [slack, *(max(HostProcess(Trace(), 0, odds=odds).load(events) - live, 0) for odds in (0, 1))]
         message = (
             f"Loading leaves {format_size(slack)} of freed copies of the weights in the heap, "
@@ -91,7 +93,7 @@ class Findings:
 
     def _second_run(self, jump: int) -> Finding:
         session = self._session
-        pattern = next(iter(session.runner.patterns.values()), None)
+        pattern = max(session.runner.patterns.values(), key=lambda pattern: pattern.size, default=None)
         if session.arena is None:
             cause = "Without an arena, freed tensors leave holes in the heap that later ones just fail to fit"
         elif pattern:

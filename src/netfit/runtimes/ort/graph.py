@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -13,6 +13,9 @@ from netfit.formats.onnx.tensors import byte_size
 from netfit.formats.onnx.weights import Array
 from netfit.runtimes.ort.loading import Form, Loading
 from netfit.shapes import Shape
+
+HANDED_ON = "HandedOn"
+"""The kind of an Identity that passes a Loop's input to its next trip, which copies nothing."""
 
 
 class ShapeInfo(IntEnum):
@@ -35,6 +38,8 @@ class Tensor:
     producer: Op | None = None
     users: dict[Op, None] = field(default_factory=dict)
     """An ordered set."""
+    implicit: bool = False
+    """A subgraph reads it from a graph around it."""
 
     @property
     def size(self) -> int:
@@ -54,17 +59,26 @@ class Tensor:
         return self.producer if self.producer and self.producer.kind in kinds else None
 
 
+class Body(NamedTuple):
+    """A subgraph with the shapes of some successive trips through it."""
+
+    graph: Graph
+    repeats: int | None
+    """None if the data decides."""
+
+
 @dataclass(eq=False, slots=True)
 class Op:
     kind: str
     inputs: list[Tensor]
-    """Without the optional ones that are left out."""
+    """Without the optional ones that are left out; then what its subgraphs read from outside."""
     outputs: list[Tensor]
     layer: int
     attributes: Mapping[str, Any] = field(default_factory=dict)
     index: int = 0
     activated: bool = False
     """An activation is fused into it."""
+    bodies: Sequence[Body] = ()
 
     @property
     def output(self) -> Tensor:
@@ -76,13 +90,24 @@ class Op:
 
 
 class Graph:
-    def __init__(self) -> None:
+    """The main graph, or a subgraph of the `owner` node of another.
+
+    A subgraph has a graph for each set of shapes that it runs with. Only the first has an owner, and loads weights.
+    """
+
+    def __init__(self, source: ir.Graph, owner: tuple[Graph, Op] | None = None) -> None:
+        self.source, self.owner = source, owner
         self.ops: dict[Op, None] = {}
         """An ordered set, by index."""
         self.inputs: list[Tensor] = []
+        self.outputs: list[Tensor] = []
+        self.borrowed: dict[Tensor, Tensor] = {}
+        """For each tensor that stands for one of the graph around it, that one."""
+        self.has_pattern = False
+        """Whether it gets a memory pattern: the main graph does, if the rank of each input is declared."""
         self.weights: dict[Tensor, int | None] = {}
         """Each weight that is held, with its layer."""
-        self.loading = Loading()
+        self.loading: Loading = owner[0].loading if owner else Loading()
         self._count = 0
 
     def add(self, op: Op) -> Op:
@@ -142,6 +167,31 @@ class Graph:
         for weight in unread:
             del self.weights[weight]
         self.loading.free(unread)
+        if self.owner and (returned := [self.borrowed[weight] for weight in unread if weight in self.borrowed]):
+            outer, op = self.owner
+            inputs = list(op.inputs)
+            for weight in filter(op.inputs.__contains__, returned):
+                inputs.remove(weight)  # It is listed once for each subgraph that reads it.
+            outer.rewire(op, inputs)
+            outer.sweep(returned)
+
+    def page_in(self, weight: Tensor) -> None:
+        """Read a weight, which may be mapped from its file."""
+        if self.owner and weight in self.borrowed:
+            self.owner[0].page_in(self.borrowed[weight])
+        self.loading.page_in(weight)
+
+    def with_subgraphs(self) -> Iterator[Graph]:
+        """This graph, then every one inside it."""
+        yield self
+        for op in list(self.ops):
+            for body in op.bodies:
+                yield from body.graph.with_subgraphs()
+
+    def loaded_weights(self) -> dict[Tensor, int | None]:
+        """Each weight that the session holds, those of subgraphs included, with its layer."""
+        graphs = (graph for graph in self.with_subgraphs() if graph.loading is self.loading)
+        return {each: layer for graph in graphs for each, layer in graph.weights.items() if each not in graph.borrowed}
 
     def order(self) -> list[Op]:
         """The running order. `GraphViewer` walks back from the last nodes, visiting the newest input first."""

@@ -27,7 +27,7 @@ def pack_weights(graph: Graph) -> None:
         if op.kind in _PRODUCTS:
             matrices = [tensor for tensor in matrices[:1] if len(tensor.shape) == 2]
         for tensor in matrices:
-            graph.loading.page_in(tensor)
+            graph.page_in(tensor)
         packed = {tensor: graph.add_weight(_packed(op, tensor), op.layer, Form.PACKED) for tensor in matrices}
         graph.rewire(op, [packed.get(tensor, tensor) for tensor in op.inputs])
         graph.sweep(matrices)
@@ -102,7 +102,6 @@ _CPU_SCRATCH: dict[str, Callable[[Op], Sequence[int]]] = {
     **dict.fromkeys(("BiasGelu", "HardSwish", "Mish"), lambda op: [op.output.size]),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), _recurrent),
     **dict.fromkeys(("Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention"), _attention),
-    "Loop": lambda op: [tensor.size for tensor in op.outputs],
 }
 
 

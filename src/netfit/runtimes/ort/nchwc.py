@@ -56,7 +56,7 @@ class NchwcTransformer:
 
     def _convolution(self, op: Op) -> None:
         data, kernel = op.inputs[:2]
-        if len(kernel.shape) != 4 or not all(tensor.constant for tensor in op.inputs[1:]):
+        if len(kernel.shape) != 4 or kernel.implicit or not all(tensor.constant for tensor in op.inputs[1:]):
             return
         (filters, channels), groups = kernel.shape[:2], op.attributes.get("group", 1)
         depthwise, plain_input = channels == 1 and filters == groups, groups == 1 and channels < BLOCK

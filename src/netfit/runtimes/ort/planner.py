@@ -6,12 +6,12 @@ The rules are those of core/framework/allocation_planner.cc (`FindReusableInput`
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from netfit.runtimes.ort.graph import Graph, Op, ShapeInfo, Tensor
+from netfit.runtimes.ort.graph import HANDED_ON, Graph, Op, ShapeInfo, Tensor
 
-_ALIASES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
+_ALIASES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", HANDED_ON}
 _IN_PLACE = {
     *("Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "Elu", "Selu", "Celu", "Softplus", "Softsign", "Clip"),
     *("ThresholdedRelu", "Cast", "Dropout", "ScatterElements", "ScatterND", "Trilu"),
@@ -20,15 +20,28 @@ _IN_PLACE = {
 
 @dataclass(slots=True)
 class PlanStep:
+    """One node's turn."""
+
     op: Op
-    takes: list[tuple[Tensor, int]] = field(default_factory=list)
+    trips: Sequence[tuple[Plan, int | None]]
+    """The runs of its subgraphs, each with how often it repeats; None if the data decides."""
+    takes: dict[Tensor, int] = field(default_factory=dict)
     """The buffers it allocates, each named by its first tensor, with their sizes."""
     frees: list[Tensor] = field(default_factory=list)
 
 
-def plan(graph: Graph) -> list[PlanStep]:
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How one graph runs with one set of shapes."""
+
+    steps: Sequence[PlanStep]
+    outputs: Sequence[Tensor]
+    has_pattern: bool
+
+
+def plan(graph: Graph) -> Plan:
     """A buffer whose tensor is dead is kept for the next tensor that is known to have the same shape."""
-    steps = [PlanStep(op) for op in graph.order()]
+    steps = [PlanStep(op, [(plan(body), repeats) for body, repeats in op.bodies]) for op in graph.order()]
     buffers: dict[Tensor, Tensor] = {}
     readers: Counter[Tensor] = Counter()
     free_list: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
@@ -36,12 +49,12 @@ def plan(graph: Graph) -> list[PlanStep]:
     for step in steps:
         op = step.op
         for tensor in op.outputs:
-            buffer = None if tensor.is_output else _shared_input(op, tensor, buffers, readers)
+            buffer = None if tensor.is_output and op.kind != HANDED_ON else _shared_input(op, tensor, buffers, readers)
             if buffer is None and not tensor.is_output and (waiting := free_list.get(_size_key(tensor))):
                 buffer = waiting.pop()
             if buffer is None:
                 buffer = tensor
-                step.takes.append((tensor, tensor.size))
+                step.takes[tensor] = tensor.size
             buffers[tensor] = buffer
             readers[buffer] += len(tensor.users) + 1
         for tensor in (*dict.fromkeys(op.inputs), *op.outputs):
@@ -53,7 +66,7 @@ def plan(graph: Graph) -> list[PlanStep]:
                     free_list[_size_key(buffer)].append(buffer)
     for buffer, step in last_steps.items():
         step.frees.append(buffer)
-    return steps
+    return Plan(steps, graph.outputs, graph.has_pattern)
 
 
 def _size_key(tensor: Tensor) -> Hashable:

@@ -53,7 +53,7 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
     def replay(self, model: Model[Any], settings: OrtSettings) -> Replay:
         session = SessionReplay(model, settings)
         gpu, arena, first = settings.device.is_gpu, session.arena, session.programs[0]
-        figures: dict[str, Any] = {"nodes_after_optimization": len(first.steps)}
+        figures: dict[str, Any] = {"nodes_after_optimization": len(first.plan.steps)}
         if arena:
             figures |= {"arena_total_allocated_bytes": arena.reserved, "arena_extensions": len(arena.regions)}
         modelled = ["graph optimisation, buffer reuse and the arena"]

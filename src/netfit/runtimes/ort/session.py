@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,9 +21,9 @@ from netfit.runtimes.ort.importer import GraphImporter
 from netfit.runtimes.ort.loading import Form, MallocEvent
 from netfit.runtimes.ort.nchwc import NchwcTransformer
 from netfit.runtimes.ort.options import DOUBLING, OrtSettings
-from netfit.runtimes.ort.planner import PlanStep, plan
+from netfit.runtimes.ort.planner import Plan, plan
 from netfit.runtimes.ort.process import DeviceMemory, HostProcess, TraceWriter, typical_load
-from netfit.runtimes.ort.running import NoArena, Runner
+from netfit.runtimes.ort.running import Frame, NoArena, Runner
 from netfit.units import KIB, MIB
 
 # Resident sizes measured with ONNX Runtime 1.32.0 and NumPy 2.4 on Python 3.11, Linux and an AMD EPYC, by
@@ -54,7 +54,7 @@ class Program:
     resolved: Resolved
     graph: Graph
     loading: tuple[MallocEvent, ...]
-    steps: Sequence[PlanStep]
+    plan: Plan
 
 
 @functools.lru_cache(maxsize=16)
@@ -62,16 +62,16 @@ def _compile(source: Source, inputs: Frozen, config: OptimizerConfig) -> Program
     resolved = source.resolve(inputs, config.bounds)
     types = {PRECISIONS[source.precision]: PRECISIONS[config.precision]}
     graph = GraphImporter(source, resolved, types, folds=config.level > 0).build()
-    if config.level > 0:
-        basic.optimise(graph)
-    if config.cpu:
-        basic.widen_halves(graph)
-    if config.level > 1:
-        extended.optimise(graph, cpu=config.cpu)
-    if config.level > 2 and config.cpu:
-        NchwcTransformer(graph).run()
-    if config.packs:
-        kernels.pack_weights(graph)
+    passes: list[tuple[bool, Callable[[Graph], None]]] = [
+        (config.level > 0, basic.optimise),
+        (config.cpu, basic.widen_halves),
+        (config.level > 1, functools.partial(extended.optimise, cpu=config.cpu)),
+        (config.level > 2 and config.cpu, lambda each: NchwcTransformer(each).run()),
+        (config.packs, kernels.pack_weights),
+    ]
+    for applies, rewrite in passes:
+        for each in graph.with_subgraphs() if applies else ():
+            rewrite(each)
     return Program(inputs, resolved, graph, tuple(graph.loading.events), plan(graph))
 
 
@@ -107,7 +107,8 @@ class SessionReplay:
         self.run_ends: list[int] = []
         """The moment at which each input's last run ends."""
         try:
-            self.programs = [_compile(source, inputs, config) for source, inputs in sequence]
+            compiled = {each: _compile(*each, config) for each in sequence}
+            self.programs = [compiled[each] for each in sequence]
             self.runner = self._load_on_cpu() if cpu else self._load_on_gpu()
             self._run_all()
         except (IndexError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -150,7 +151,7 @@ class SessionReplay:
             lambda op: [size] if (size := kernels.cuda_scratch(op, device, search)).high else [],
             options.enable_mem_pattern,
         )
-        for weight, layer in self.programs[0].graph.weights.items():
+        for weight, layer in self.programs[0].graph.loaded_weights().items():
             runner.take(weight.size, Category.WEIGHTS, layer, "weights")
         host.unload()
         return runner
@@ -162,13 +163,12 @@ class SessionReplay:
             for size, layer in self.programs[0].graph.loading.unread.values():
                 self.trace.alloc(size, Category.WEIGHTS, layer, Form.MAPPED)
         later = _LATER_RUNS if self.arena else _LATER_RUNS_WITHOUT_ARENA
-        steps: dict[Frozen, Sequence[PlanStep]] = {}
         for program in self.programs:
-            self._run_input(program, steps.setdefault(program.inputs, program.steps), later)
+            self._run_input(program, later)
             self.run_ends.append(len(self.trace.events))
             later = 1
 
-    def _run_input(self, program: Program, steps: Sequence[PlanStep], later: int) -> None:
+    def _run_input(self, program: Program, later: int) -> None:
         """The caller's arrays stay until the next input; a GPU gets a copy of them for each run."""
         gpu, heap, writer = self.settings.device.is_gpu, self._host.heap, self._host.writer
         sizes = [tensor.size for tensor in program.graph.inputs]
@@ -178,11 +178,11 @@ class SessionReplay:
         ]
         for _ in range(1 + later):
             copies = [self.runner.take(size, Category.ACTIVATIONS, None, "input") for size in sizes if gpu]
-            self.runner.run(steps)
-            for copy in copies:
-                self.runner.give_back(copy)
+            for _ in Frame(self.runner, program.plan).run_and_free():
+                pass
+            self.runner.give_back(copies)
             if gpu:
-                outputs = sum(size for step in steps for tensor, size in step.takes if tensor.is_output)
+                outputs = sum(tensor.size for tensor in program.plan.outputs)
                 self.trace.briefly(outputs, Category.ACTIVATIONS, None, "output", HOST)
             self.trace.begin(Phase.STEADY)
         if len(self.run_ends) < len(self.programs) - 1:
