@@ -57,7 +57,7 @@ def test_a_file_in_the_way_is_refused_before_the_command_runs(tmp_path):
         ("-- ./no-such-program", "cannot be started"),
         ("--pid goats", "not a whole number"),
         ("--batch 4 -- true", "--batch is for measuring a MODEL"),
-        ("--seconds 4 -- true", "--seconds is for --pid"),
+        ("--seconds 4 zoo:alexnet", "--seconds is for --pid"),
         ("--from no-such.json", "cannot be read"),
         ("zoo:yolov3 --runtime darknet", "netfit measure -- COMMAND"),
         ("zoo:yolov3 --mode train", "inference only"),
@@ -101,7 +101,7 @@ def test_a_child_that_is_left_running_is_named(tmp_path):
         "print(subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(2)']).pid); time.sleep(0.5)"
     )
     with (tmp_path / "pid").open("w") as file:
-        notes = measure.run([sys.executable, "-c", script], stdout=file).notes
+        notes = measure.run([sys.executable, "-c", script], stdout=file, seconds=0).notes
     assert f"It left process {(tmp_path / 'pid').read_text().strip()} running" in " ".join(notes)
 
 

@@ -1,10 +1,12 @@
 import itertools
 import mmap
 import os
+import re
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
 
 import pytest
 
@@ -148,3 +150,44 @@ def test_an_interruption_reaches_the_command_which_is_still_reported(number):
         os.kill(process.pid, number)
         assert number.name in process.stdout.read()
     assert process.returncode == 128 + number
+
+
+WORKER = 'import time; kept = b"x" * (100 << 20); time.sleep(0.4)'
+
+
+@pytest.mark.parametrize("launcher", ['"$@" &', '(setsid env -i "$@" &); sleep 1', '(sleep 0.2; "$@"; true) &'])
+def test_a_worker_whose_parent_has_exited_is_counted(launcher):
+    script = f"""
+        from netfit.measure import run
+        print(run({["sh", "-c", launcher, "sh", sys.executable, "-c", WORKER]!r}).host.peak_bytes)
+    """
+    assert 100 * MIB < int(subprocess.check_output(python(script))) < 130 * MIB
+
+
+def test_a_child_of_another_thread_is_not_taken_for_an_orphan():
+    starter = threading.Timer(0.1, subprocess.run, [[sys.executable, "-c", WORKER.replace("100", "200")]])
+    starter.start()
+    measured = measure.run(["sh", "-c", '"$@" &', "sh", sys.executable, "-c", WORKER])
+    starter.join()
+    assert 100 * MIB < measured.host.peak_bytes < 130 * MIB
+
+
+@pytest.mark.parametrize("reaped", [False, True])
+@pytest.mark.parametrize(("end", "killed"), [("exit 0", False), ("kill -9 $$", True)])
+def test_a_running_process_is_not_blamed_for_another_s_kill(monkeypatch, end, killed, reaped):
+    monkeypatch.setattr(recorder, "oom_kill_count", itertools.count().__next__)
+    with subprocess.Popen(["sh", "-c", f"sleep 0.3; {end}"]) as child:
+        if reaped:
+            threading.Thread(target=child.wait).start()
+        ending = measure.attach(child.pid).ending
+    old_kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 15)
+    assert ending.out_of_memory is killed or (reaped and old_kernel and ending.out_of_memory is None)
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM])
+def test_a_signal_ends_the_watch_on_a_process_and_keeps_the_samples(monkeypatch, number):
+    real = recorder.Recorder.sample
+    monkeypatch.setattr(recorder.Recorder, "sample", lambda self: (real(self), signal.raise_signal(number)))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        assert measure.attach(child.pid).samples
+        assert child.poll() is None

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from netfit import signals
 from netfit.cli import DOES_NOT_FIT, options, output
 from netfit.errors import SettingError
-from netfit.files import check_writable, write_files
+from netfit.files import check_all_writable, write_files
 
 if TYPE_CHECKING:
     from netfit.measure import Measurement
@@ -33,7 +34,12 @@ class _MeasureCommand(click.Command):
 @click.command("measure", cls=_MeasureCommand)
 @click.argument("model", required=False, metavar="[MODEL | -- COMMAND...]")
 @click.option("--pid", metavar="N", help="Measure a running process, until it ends or Ctrl-C.")
-@click.option("--seconds", type=click.FloatRange(0), metavar="N", help="With --pid, stop after this long.")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0),
+    metavar="N",
+    help="Follow --pid, or what COMMAND leaves running, for only this long.",
+)
 @click.option("--from", "saved", type=options.FILE, metavar="FILE", help="Show a saved measurement again.")
 @click.option("--runs", metavar="N", help="How often MODEL is run: 8 by default, and at least 6.")
 @click.option("--runtime", metavar="NAME", help="onnxruntime, pytorch or netfit. Default: the first that can run it.")
@@ -53,13 +59,13 @@ def command(as_json: bool, save: Path | None, html: Path | None, force: bool, **
     MODEL is loaded and run in a fresh process, on the CPU unless --device says otherwise, and shown beside its
     estimate. The exit status is COMMAND's.
     """
-    targets = [check_writable(path, force=force) for path in (save, html) if path]
-    if len({target.resolve() for target in targets}) < len(targets):
-        raise SettingError("--output and --html name the same file; give two names")
+    check_all_writable({"--output": save, "--html": html}, force=force)
     measurement = _measure(as_json=as_json, **what)
     try:
         writers = ((save, measurement.to_json), (html, measurement.to_html))
-        write_files({path: text().encode() for path, text in writers if path}, force=force)
+        # A closed terminal hangs up twice, and the second must not cost the samples.
+        with signals.handling(signals.TERMINATIONS, lambda number: None):
+            write_files({path: text().encode() for path, text in writers if path}, force=force)
     finally:
         output.print_result(measurement, as_json=as_json)
     status = measurement.ending.exit_status
@@ -86,8 +92,8 @@ def _measure(
     if settings and not model:
         flag = next(iter(settings)).replace("options", "set").replace("_", "-")
         raise SettingError(f"--{flag} is for measuring a MODEL; leave it out")
-    if seconds is not None and not pid:
-        raise SettingError("--seconds is for --pid; leave it out")
+    if seconds is not None and not (pid or words):
+        raise SettingError("--seconds is for --pid or a command; leave it out")
     if model:
         from netfit.measured_run import measure_model
 
@@ -99,4 +105,4 @@ def _measure(
             output.print_note(f"Measuring {find_process(pid)[1]} until it ends; Ctrl-C stops and reports.")
         return measure.attach(pid, seconds=seconds)
     # With --json, the command's own output moves to standard error and leaves the JSON whole.
-    return measure.run(words, stdout=2 if as_json else None)
+    return measure.run(words, stdout=2 if as_json else None, seconds=seconds, notify=output.print_note)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import psutil
@@ -21,10 +21,13 @@ _KILLS = re.compile(rb"^oom_kill (\d+)", re.M)
 
 
 class ProcessTree:
-    """A process and its descendants. A descendant, once seen, is followed even if its parent ends."""
+    """A process and its descendants. A descendant, once seen, is followed even if its parent ends.
 
-    def __init__(self, root: psutil.Process) -> None:
-        self.root = root
+    `orphans` gives those whose parent ended before they were seen.
+    """
+
+    def __init__(self, root: psutil.Process, orphans: Callable[[], Iterable[psutil.Process]] = tuple) -> None:
+        self.root, self._orphans = root, orphans
         self.most_alive = 1
         self.access_denied = False
         """Whether a descendant could not be read."""
@@ -38,7 +41,7 @@ class ProcessTree:
         `reported_peaks` has, by process id, the high-water marks of those that have just reset theirs.
         """
         if time.monotonic() - self._searched >= _SEARCH_SECONDS * min(self._searched - self._began, 1):
-            self._search()
+            self.search()
         resident, shares, spike = [], [], 0
         for member, before in list(self.members.items()):
             try:
@@ -65,15 +68,29 @@ class ProcessTree:
 
     def reset_peaks(self) -> int | None:
         """Count no peak from before now. Returns the root's high-water mark so far."""
-        self._search()
+        self.search()
         self.members = {member: high_water_mark(member) or 0 for member in self.members}
-        return self.members[self.root] or None
+        return self.members.get(self.root) or None
 
-    def _search(self) -> None:
-        with contextlib.suppress(psutil.Error):
-            for child in self.root.children(recursive=True):
-                self.members.setdefault(child, 0)
+    def search(self) -> bool:
+        """Look for new members, and say whether there were any."""
+        found: set[psutil.Process] = set()
+        for process in (*self.members, *self._orphans()):
+            if process not in found:
+                found.add(process)
+                with contextlib.suppress(psutil.Error):
+                    found.update(process.children(recursive=True))
+        new = found - self.members.keys()
+        self.members |= dict.fromkeys(new, 0)
         self._searched = time.monotonic()
+        return bool(new)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def high_water_mark(process: psutil.Process) -> int | None:

@@ -13,7 +13,7 @@ import psutil
 from netfit.measure.gpu import Gpus
 from netfit.measure.history import MOST_NAMES, History, PhaseKey
 from netfit.measure.marks import Mark
-from netfit.measure.processes import ProcessTree, high_water_mark, oom_kill_count
+from netfit.measure.processes import ProcessTree, high_water_mark, is_alive, oom_kill_count
 from netfit.measure.result import Ending, Measurement, Sample, Usage
 
 _INTERVAL_SECONDS = 0.01
@@ -26,8 +26,8 @@ _KILL_SECONDS = 10
 class Recorder:
     """Collects samples and marks, from any thread, and makes the `Measurement`."""
 
-    def __init__(self, root: psutil.Process, gpus: Gpus) -> None:
-        self.tree = ProcessTree(root)
+    def __init__(self, tree: ProcessTree, gpus: Gpus) -> None:
+        self.tree = tree
         self.notes: list[str] = []
         self._peaks_from_samples = False
         self._gpus, self._history = gpus, History()
@@ -70,6 +70,13 @@ class Recorder:
                 self._history.mark(PhaseKey(mark.name, mark.pid, mark.thread), sample, begins=mark.begins)
                 self._peaks_from_samples |= mark.peak_bytes is None
 
+    def alive(self) -> list[psutil.Process]:
+        """The processes that are still running."""
+        with self._lock:
+            while not (alive := list(filter(is_alive, self.tree.members))) and self.tree.search():
+                pass
+            return alive
+
     def include_peak(self, peak_bytes: int) -> None:
         """Count the peak that the kernel reports at a process's end, if no sample saw it."""
         samples = self._history.timeline.samples
@@ -92,8 +99,12 @@ class Recorder:
             self.notes.append("A phase's peak comes from samples alone, unless it is the highest so far.")
         if not samples:
             self.notes.append("No sample was taken, so the sizes of 0 in its JSON mean unknown.")
-        if self._killed_at is not None and not ending.out_of_memory:
-            self.notes.append(f"At {self._killed_at:.1f} s the kernel killed a process for memory, maybe a child.")
+        suspects = ending.out_of_memory is None or self.tree.most_alive > 1
+        if self._killed_at is not None and suspects and not ending.out_of_memory:
+            self.notes.append(
+                f"At {self._killed_at:.1f} s the kernel killed some process on this machine for lack of memory. "
+                "Whether it was one of these is not known; dmesg names it."
+            )
         if self.tree.access_denied:
             self.notes.append(
                 "A child belongs to another user and could not be read, so the figures are a lower bound."

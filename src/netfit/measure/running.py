@@ -9,27 +9,30 @@ import shlex
 import signal
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import IO, Any
 
 import psutil
 
 from netfit.errors import NetfitError, SettingError
 from netfit.measure import marks
+from netfit.measure.exits import watching_exit
 from netfit.measure.gpu import open_gpus
-from netfit.measure.processes import high_water_mark, restart_high_water_mark
+from netfit.measure.orphans import adopting
+from netfit.measure.processes import ProcessTree, high_water_mark, is_alive, restart_high_water_mark
 from netfit.measure.recorder import Recorder
 from netfit.measure.result import Ending, Measurement
 from netfit.shapes import parse_count
+from netfit.signals import INTERRUPTIONS, SIGNALLED, handling
 from netfit.units import KIB, format_size
 
-_SIGNALLED = 128
-"""A shell's exit status for a process that a signal ended is this and the signal's number."""
 _SIGKILL = 9
-_FORWARDED = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_POLL_SECONDS = 0.02
+_QUIET_SECONDS = 1
+"""Helpers that end just after their command are waited for without a word."""
 
 
 def run(
@@ -37,32 +40,39 @@ def run(
     *,
     stdout: IO[Any] | int | None = None,
     env: Mapping[str, str] | None = None,
+    seconds: float | None = None,
+    notify: Callable[[str], object] = lambda note: None,
 ) -> Measurement:
-    """Run `command`, a program and its arguments, to its end, measuring it and its children.
+    """Run `command`, a program and its arguments, to its end, measuring it and its descendants.
 
     `stdout` is as for `subprocess`, and `env` adds to the environment. Ctrl-C, SIGTERM and SIGHUP go on to it.
+    Processes that it leaves running are measured until they end or `seconds` more pass; `notify` is told of that wait.
     """
     if isinstance(command, str) or not command:
         raise SettingError(f"command: {command!r} is not a program and its arguments; write ['python', 'train.py']")
     words = [os.fspath(word) for word in command]
     ready: Future[Recorder] = Future()
-    with open_gpus() as gpus, marks.listening(lambda mark: ready.result().mark(mark)) as address:
-        try:
-            child = subprocess.Popen(words, stdout=stdout, env={**os.environ, **(env or {}), marks.ADDRESS: address})
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", error)
-            raise SettingError(f"{words[0]}: cannot be started ({cause}); {_how_to_start(words)}") from error
+    with contextlib.ExitStack() as stack:
+        gpus, orphans = stack.enter_context(open_gpus()), stack.enter_context(adopting())
+        address = stack.enter_context(marks.listening(lambda mark: ready.result().mark(mark)))
+        child = _start(words, stdout, {**os.environ, **(env or {}), marks.ADDRESS: address})
         inherited = high_water_mark(psutil.Process()) or 0
-        recorder = Recorder(psutil.Process(child.pid), gpus)
+        root = psutil.Process(child.pid)
+        recorder = Recorder(ProcessTree(root, lambda: orphans.find(root, address)), gpus)
         ready.set_result(recorder)
-        with _forwarding_signals(child), recorder.sampling():
+        interruptions = stack.enter_context(_outliving_interruptions(child))
+        with recorder.sampling():
             code, peak = _wait(child)
-    if left := sorted(member.pid for member in recorder.tree.members if _is_alive(member)):
-        recorder.notes.append(f"It left process {left[0]} running; `netfit measure --pid {left[0]}` follows that one.")
+            ending = _ending(code, recorder)
+            if _follow(recorder, interruptions, _QUIET_SECONDS if seconds is None else seconds) and seconds is None:
+                notify("The command has ended. Measuring what it left running; Ctrl-C stops and reports.")
+                _follow(recorder, interruptions, None)
+    if left := min((member.pid for member in recorder.alive()), default=None):
+        recorder.notes.append(f"It left process {left} running; `netfit measure --pid {left}` follows that one.")
     # A child's ru_maxrss starts from its parent's mark, so only a higher figure is its own.
     if peak > inherited:
         recorder.include_peak(peak)
-    return recorder.measurement(shlex.join(words), _ending(code, recorder))
+    return recorder.measurement(shlex.join(words), ending)
 
 
 def find_process(pid: int) -> tuple[psutil.Process, str]:
@@ -80,19 +90,25 @@ def find_process(pid: int) -> tuple[psutil.Process, str]:
 
 
 def attach(pid: int, *, seconds: float | None = None) -> Measurement:
-    """Measure a running process and its children until it ends, `seconds` pass, or Ctrl-C. It is left as it is."""
+    """Measure a running process and its descendants until all end, `seconds` pass, or Ctrl-C, SIGTERM or SIGHUP.
+
+    They are left as they are.
+    """
     process, subject = find_process(pid)
-    with open_gpus() as gpus:
-        recorder = Recorder(process, gpus)
+    with open_gpus() as gpus, watching_exit(process.pid) as exit_code, _outliving_interruptions() as interruptions:
+        recorder = Recorder(ProcessTree(process), gpus)
         if earlier := recorder.tree.reset_peaks():
             recorder.notes.append(
                 f"It had already peaked at {format_size(earlier)}. A lower spike counts only if a sample caught it."
             )
-        deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
-        with recorder.sampling(), contextlib.suppress(KeyboardInterrupt):
-            while _is_alive(process) and time.monotonic() < deadline:
-                time.sleep(0.02)
-    return recorder.measurement(subject, Ending(out_of_memory=not _is_alive(process) and recorder.recent_oom_kill()))
+        deadline, ending = _deadline(seconds), Ending()
+        with recorder.sampling():
+            while is_alive(process) and not interruptions and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+            if not is_alive(process):
+                ending = _observed_ending(exit_code(), recorder)
+                _follow(recorder, interruptions, deadline - time.monotonic())
+    return recorder.measurement(subject, ending)
 
 
 class Recording:
@@ -112,7 +128,7 @@ def record(name: str = "this process") -> Iterator[Recording]:
     """Measure this process and its children over a `with` block, even one that raises."""
     recording = Recording()
     with open_gpus() as gpus:
-        recorder = Recorder(psutil.Process(), gpus)
+        recorder = Recorder(ProcessTree(psutil.Process()), gpus)
         marks.send(None, begins=False)
         restart_high_water_mark()
         recorder.tree.reset_peaks()
@@ -124,6 +140,14 @@ def record(name: str = "this process") -> Iterator[Recording]:
             del marks.recorders[recorder.mark]
             recorder.sample()
             recording._measurement = recorder.measurement(name, Ending())
+
+
+def _start(words: Sequence[str], stdout: IO[Any] | int | None, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(words, stdout=stdout, env=env)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise SettingError(f"{words[0]}: cannot be started ({cause}); {_how_to_start(words)}") from error
 
 
 def _how_to_start(words: Sequence[str]) -> str:
@@ -146,30 +170,48 @@ def _wait(child: subprocess.Popen[bytes]) -> tuple[int, int]:
     return child.returncode, usage.ru_maxrss * (1 if sys.platform == "darwin" else KIB)
 
 
+def _follow(recorder: Recorder, interruptions: Sequence[int], seconds: float | None) -> bool:
+    """Wait for every process to end. Returns True if the time ran out first."""
+    deadline = _deadline(seconds)
+    while recorder.alive() and not interruptions:
+        if time.monotonic() >= deadline:
+            return True
+        time.sleep(_POLL_SECONDS)
+    return False
+
+
+def _deadline(seconds: float | None) -> float:
+    return time.monotonic() + (float("inf") if seconds is None else seconds)
+
+
 def _ending(code: int, recorder: Recorder) -> Ending:
-    status = _SIGNALLED - code if code < 0 else code
+    status = SIGNALLED - code if code < 0 else code
     # A shell or launcher passes on its child's kill as a status.
-    killed = recorder.recent_oom_kill() if status == _SIGNALLED + _SIGKILL else False
+    killed = recorder.recent_oom_kill() if status == SIGNALLED + _SIGKILL else False
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}") if code < 0 else None
     return Ending(status, name, killed)
 
 
-@contextlib.contextmanager
-def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Outlive an interruption, so that the command decides what it means and is still reported."""
+def _observed_ending(code: int | None, recorder: Recorder) -> Ending:
+    """The kernel counts kills for the whole machine, so without the process's own code a kill proves nothing."""
+    if code is None:
+        return Ending(out_of_memory=None if recorder.recent_oom_kill() else False)
+    return replace(_ending(code, recorder), exit_status=None)
 
-    def forward(number: int, _frame: object) -> None:
-        if child.returncode is None and not (number == signal.SIGINT and _in_foreground()):
+
+@contextlib.contextmanager
+def _outliving_interruptions(child: subprocess.Popen[bytes] | None = None) -> Iterator[list[int]]:
+    """Yield the signals as they come, so that the report is still made. A command decides itself what they mean."""
+    received: list[int] = []
+
+    def forward(number: int) -> None:
+        received.append(number)
+        if child and child.returncode is None and not (number == signal.SIGINT and _in_foreground()):
             with contextlib.suppress(OSError):
                 os.kill(child.pid, number)
 
-    numbers = _FORWARDED if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, forward) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    with handling(INTERRUPTIONS, forward):
+        yield received
 
 
 def _in_foreground() -> bool:
@@ -180,11 +222,4 @@ def _in_foreground() -> bool:
         with open("/dev/tty", "rb") as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     except OSError:
-        return False
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
         return False

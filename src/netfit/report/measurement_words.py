@@ -118,7 +118,7 @@ def _against_prediction(measurement: Measurement, prediction: Prediction) -> Ite
 
 def _ending(ending: Ending) -> str:
     if ending.out_of_memory:
-        sure = "Killed" if ending.exit_status else "It ended just as a process was killed"
+        sure = "Killed" if ending.exit_status or ending.signal else "It ended just as a process was killed"
         return f"{sure} by the kernel for lack of memory, so it needs more than is shown here. "
     if ending.signal == "SIGKILL":
         cause = "which may have been for lack of memory" if ending.out_of_memory is None else "not by the kernel"
