@@ -108,9 +108,6 @@ def test_a_misspelt_key_is_ignored_with_the_nearest_offered():
         (cfg(conv(4), net="inputs=8"), "needs an image"),
         (cfg(conv(4, "size=11 pad=0")), "leaves nothing of its 3x8x8 input"),
         (cfg(*["upsample stride=100000"] * 2), "past the limit on sizes"),
-        (cfg(conv(255), "yolo mask=0,1,2 num=9 classes=1"), "set filters=18 in the section at line 8"),
-        (cfg(conv(255), "Gaussian_yolo mask=0,1,2 num=9 classes=1"), "set filters=30"),
-        (cfg(conv(255), "region num=5 classes=20"), "set filters=125"),
         (DETECTOR.replace("width=64", "width=66"), "multiples of 4, the network's stride: width=64 and height="),
         ("[net]\n" + "[empty]\n" * (limits.LAYERS + 1), "layers, past the limit"),
         ("[net]" + "\n" * (1 << 20), "lines, past the limit"),
@@ -138,8 +135,8 @@ def test_an_unknown_layer_is_named_and_makes_the_total_a_lower_bound():
     misspelt, mystery, rest = answer.replay.unknown
     assert "Did you mean convolutional?" in misspelt
     assert "[mystery]" in mystery
-    assert "layers from 4 on" in rest
-    assert [layer.shape for layer in answer.replay.layers] == [(1, 4, 8, 8), None, (1, 4, 8, 8), None, None]
+    assert "layers 2 and 4 depend" in rest
+    assert [layer.shape for layer in answer.replay.layers] == [(1, 4, 8, 8), None, None, None, None]
 
 
 def test_warnings_are_capped():

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from netfit.errors import SettingError
 from netfit.formats.darknet import heads
 from netfit.formats.darknet.forward import FORWARD
-from netfit.formats.darknet.network import Detection, Gate, Head, Implicit, Layer, Network, Route, Shortcut
+from netfit.formats.darknet.network import Detection, Head, Layer, Network
 from netfit.formats.darknet.nodes import Conversion, Nodes
 from netfit.formats.darknet.shapes import SizedLayer, infer_shapes, input_dims
 from netfit.formats.darknet.weights import StoredWeights, random_tensors
@@ -23,10 +23,16 @@ def lower(model: Model[Network], request: Lowering) -> ir.Model:
     outputs = _output_layers(network)
     needed = _needed(network, outputs)
     for layer in network.layers:
+        if layer.fork:
+            raise network.error(layer, f"cannot be converted to ONNX: it is written for {layer.fork}; export it there")
         if layer.op is None or (layer.position in needed and layer.kind not in FORWARD):
             reason = "Darknet has no such layer" if layer.op is None else "it is recurrent, or only for training"
             raise network.error(layer, f"cannot be converted to ONNX: {reason}; export a network without it")
     shapes = infer_shapes(network, input_dims(network, request.input))
+    for sized in shapes.layers:
+        if isinstance(head := sized.layer.op, Head) and sized.input.c != head.channels:
+            problem = f"cannot be converted to ONNX: it needs {head.channels} channels and gets {sized.input.c}"
+            raise network.error(sized.layer, f"{problem}; set filters={head.channels} in the layer before it")
     path = find_weights(model, request, ".weights")
     graph = GraphBuilder(model.name)
     tensors = StoredWeights(path, shapes).tensors if path else random_tensors
@@ -34,7 +40,7 @@ def lower(model: Model[Network], request: Lowering) -> ir.Model:
     for index in sorted(needed):
         sized = shapes.layers[index]
         op = Nodes(whole, sized)
-        if index - 1 in _inputs(sized.layer):
+        if index - 1 in sized.layer.inputs:
             op.refuse_if(network.layers[index - 1].kind == "region", "it follows a [region], which Darknet reorders")
         whole.outputs[index] = FORWARD[sized.layer.kind](op, sized.layer.op)
     ends = [shapes.layers[layer.position] for layer in outputs]
@@ -50,19 +56,12 @@ def _output_layers(network: Network) -> list[Layer]:
     return found or [next((layer for layer in reversed(network.layers) if layer.kind != "cost"), network.layers[0])]
 
 
-def _inputs(layer: Layer) -> tuple[int, ...]:
-    op, previous = layer.op, (layer.position - 1,) if layer.position else ()
-    if isinstance(op, Route | Implicit):
-        return op.sources if isinstance(op, Route) else ()
-    return previous + (op.sources if isinstance(op, Shortcut) else (op.source,) if isinstance(op, Gate) else ())
-
-
 def _needed(network: Network, outputs: Sequence[Layer]) -> set[int]:
     """The layers that the outputs depend on; a branch that serves only training is left out."""
     needed = {layer.position for layer in outputs}
     for layer in reversed(network.layers):
         if layer.position in needed:
-            needed.update(_inputs(layer))
+            needed.update(layer.inputs)
     return needed
 
 

@@ -31,6 +31,12 @@ class Conv(NamedTuple):
     coordconv: bool = False
 
 
+class Deconv(NamedTuple):
+    """The original Darknet's transposed convolution."""
+
+    conv: Conv
+
+
 class Connected(NamedTuple):
     outputs: int
     batch_normalize: bool
@@ -181,7 +187,7 @@ class Implicit(NamedTuple):
 
 
 class SimpleOp(NamedTuple):
-    """activation, avgpool, batchnorm, cost, dropout and empty."""
+    """activation, avgpool, batchnorm, cost, dropout and empty, and other forks' layers that keep the shape."""
 
     activation: str = "linear"
     dropblock: bool = False
@@ -190,6 +196,7 @@ class SimpleOp(NamedTuple):
 Op: TypeAlias = (
     Conv | Connected | Local | Pool | Route | Shortcut | Gate | Upsample | Reorg | Crop | Head | Detection
     | Contrastive | Softmax | Normalization | Recurrent | ConvRecurrent | History | Implicit | SimpleOp
+    | Deconv
 )  # fmt: skip
 
 
@@ -198,10 +205,20 @@ class Layer(NamedTuple):
     kind: str
     line: int
     op: Op | None
-    """None if Darknet has no such kind."""
+    """None if its kind is unknown."""
     stopbackward: int = 0
     dontload: bool = False
     """Whether the weights file leaves out some or all of its values."""
+    fork: str = ""
+    """The fork or port whose reading of the section is taken, if not the modelled Darknet's."""
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The positions of the layers that it reads."""
+        op, previous = self.op, (self.position - 1,) if self.position else ()
+        if isinstance(op, Route | Implicit):
+            return op.sources if isinstance(op, Route) else ()
+        return previous + (op.sources if isinstance(op, Shortcut) else (op.source,) if isinstance(op, Gate) else ())
 
     @property
     def name(self) -> str:

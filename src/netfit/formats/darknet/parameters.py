@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from netfit.formats.darknet.network import Connected, Conv, Implicit, Local, Op, Shortcut
+from netfit.formats.darknet.network import Connected, Conv, Deconv, Implicit, Local, Op, Shortcut
 from netfit.formats.darknet.shapes import Dims, SizedLayer
 from netfit.shapes import Shape
 
@@ -29,6 +29,8 @@ def parameter_count(sized: SizedLayer) -> int:
 
 
 def _tensors(op: Op | None, given: Dims, output: Dims) -> dict[str, Shape]:
+    if isinstance(op, Deconv):
+        return _tensors(op.conv, given, output)
     if isinstance(op, Conv) and op.share is None:
         statistics = _statistics(op.filters) if op.batch_normalize else {}
         return {"bias": (op.filters,), **statistics, "weights": (op.filters, given.c // op.groups, op.size, op.size)}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from netfit.errors import FileError
+from netfit.formats.darknet import forks
 from netfit.formats.darknet import network as ops
 from netfit.formats.darknet.cfg import Section, WarningLog, split_sections
 from netfit.formats.darknet.network import Layer, NetOptions, Network, Op
@@ -20,6 +21,7 @@ ACTIVATIONS = (
 _ALIASES = {
     "network": "net",
     "conv": "convolutional",
+    "deconv": "deconvolutional",
     "conn": "connected",
     "max": "maxpool",
     "avg": "avgpool",
@@ -51,8 +53,10 @@ def read_network(source: TextFile) -> tuple[Network, list[str]]:
         raise first.error("no layer follows [net]; the file may be cut short, so get it again")
     net = _net(first)
     layers: list[Layer] = []
+    ported = forks.is_ported(rest)
     for section in rest:
-        layers.append(_layer(section, layers))
+        fork = forks.translate(section, ported=ported)
+        layers.append(_layer(section, layers, fork))
     return Network(source, net, first.values, tuple(layers)), notes.warnings
 
 
@@ -78,7 +82,7 @@ def _net(section: Section) -> NetOptions:
     return NetOptions(**values)
 
 
-def _layer(section: Section, earlier: Earlier) -> Layer:
+def _layer(section: Section, earlier: Earlier, fork: str) -> Layer:
     kind = _kind(section)
     if kind == "net":
         raise section.error("a second [net] section; two files may have been joined, so keep one")
@@ -87,7 +91,7 @@ def _layer(section: Section, earlier: Earlier) -> Layer:
         return Layer(len(earlier), section.name[:40], section.line, None)
     dontload = section.switch("dontload") or section.switch("dontloadscales")
     op = reader(section, earlier)
-    return Layer(len(earlier), kind, section.line, op, section.integer("stopbackward", 0), dontload)
+    return Layer(len(earlier), kind, section.line, op, section.integer("stopbackward", 0), dontload, fork)
 
 
 def _activation(section: Section, default: str) -> str:
@@ -156,6 +160,12 @@ def _convolutional(section: Section, earlier: Earlier) -> Op:
         flipped=switch("flipped"),
         coordconv=switch("coordconv"),
     )
+
+
+def _deconvolutional(section: Section, earlier: Earlier) -> Op:
+    filters, size, stride = (section.integer(key, 1, least=1) for key in ("filters", "size", "stride"))
+    conv = ops.Conv(filters, size, (stride, stride), _padding(section, size))
+    return ops.Deconv(conv._replace(batch_normalize=section.switch("batch_normalize")))
 
 
 def _connected(section: Section, earlier: Earlier) -> Op:
@@ -297,6 +307,7 @@ def _implicit(section: Section, earlier: Earlier) -> Op:
 
 _READERS: dict[str, Callable[[Section, Earlier], Op]] = {
     "convolutional": _convolutional,
+    "deconvolutional": _deconvolutional,
     "connected": _connected,
     "local": _local,
     "maxpool": _maxpool,
@@ -313,7 +324,7 @@ _READERS: dict[str, Callable[[Section, Earlier], Op]] = {
     "history": lambda section, _: ops.History(section.integer("history_size", 4, least=1)),
     "activation": lambda section, _: ops.SimpleOp(activation=_activation(section, "linear")),
     "dropout": lambda section, _: ops.SimpleOp(dropblock=section.switch("dropblock")),
-    **dict.fromkeys(("avgpool", "batchnorm", "cost", "empty"), lambda *_: ops.SimpleOp()),
+    **dict.fromkeys(("avgpool", "batchnorm", "cost", "empty", *forks.KEEP_SHAPE), lambda *_: ops.SimpleOp()),
     **dict.fromkeys(("sam", "scale_channels"), _gate),
     **dict.fromkeys(("reorg", "reorg3d"), _reorg),
     **dict.fromkeys(("yolo", "gaussian_yolo", "region"), _head),

@@ -14,6 +14,8 @@ from netfit.formats.darknet.network import Connected, Conv, Layer, Network
 from netfit.shapes import InputSpec, Shape
 from netfit.units import format_names, format_shape
 
+_MOST_HEADS = 8
+
 
 class Dims(NamedTuple):
     """One sample's tensor. As in Darknet, one that is not an image has no channels, height or width."""
@@ -56,6 +58,8 @@ class SizedLayer(NamedTuple):
     """What the next layer receives: the blurred output where there is one."""
     parts: tuple[Sublayer, ...] = ()
     """The last one holds the output of an rnn or a crnn."""
+    certain: bool = True
+    """False if its sizes depend on a layer of unknown kind; they are then the least that they can be."""
 
 
 @dataclass(eq=False)
@@ -65,12 +69,12 @@ class NetworkShapes:
     before: NetworkShapes | None
     """What it was resized from, if it was."""
     layers: list[SizedLayer] = field(default_factory=list)
-    """Cut short where sizes stop making sense after a layer of unknown kind."""
     faults: dict[str, str] = field(default_factory=dict)
-    """What Darknet would crash on: the first such layer of each kind."""
+    """What Darknet would crash on: the first such layer of each kind, and the first few heads, as each needs a fix."""
 
     def fault(self, layer: Layer, problem: str) -> None:
-        self.faults.setdefault(layer.kind, str(self.network.error(layer, problem)))
+        alone = isinstance(layer.op, ops.Head) and len(self.faults) < _MOST_HEADS
+        self.faults.setdefault(layer.name if alone else layer.kind, str(self.network.error(layer, problem)))
 
 
 def input_dims(network: Network, spec: InputSpec | None) -> Dims:
@@ -95,18 +99,30 @@ def input_dims(network: Network, spec: InputSpec | None) -> Dims:
 def infer_shapes(network: Network, first: Dims, before: NetworkShapes | None = None) -> NetworkShapes:
     """Every layer's sizes for the input `first`, as parsed or, given `before`, as `resize_network` leaves them."""
     shapes = NetworkShapes(network, first, before)
-    dims, guessing = first, False
-    for layer in network.layers[: len(before.layers) if before else None]:
-        guessing = guessing or layer.op is None
-        try:
-            sized = _sized(shapes, layer, dims)
-        except FileError:
-            if guessing:
-                break
-            raise
+    dims = first
+    for layer in network.layers:
+        certain = layer.op is not None and all(shapes.layers[index].certain for index in layer.inputs)
+        sized = _sized(shapes, layer, dims) if certain else _least(shapes, layer, dims)
         shapes.layers.append(sized)
         dims = sized.passed
     return shapes
+
+
+def _least(shapes: NetworkShapes, layer: Layer, dims: Dims) -> SizedLayer:
+    """An unknown layer may leave as little as one value. After it, only the channels that the cfg states are sure."""
+    op, given = layer.op, max(dims.c, 1)
+    if isinstance(op, Conv):
+        given, channels = max(given, op.groups), op.filters
+    elif isinstance(op, Connected):
+        channels = op.outputs
+    elif isinstance(op, ops.Route):
+        channels = sum(shapes.layers[index].output.c for index in op.sources) // op.groups
+    elif isinstance(op, ops.Pool):
+        channels = op.depth_channels or given
+    else:
+        channels = given if isinstance(op, ops.Shortcut | ops.Upsample | ops.SimpleOp) else 1
+    output = image(min(max(channels, 1), limits.DIMENSION), 1, 1)
+    return SizedLayer(layer, image(given, 1, 1), output, output, certain=False)
 
 
 def _sized(shapes: NetworkShapes, layer: Layer, dims: Dims) -> SizedLayer:
@@ -152,6 +168,8 @@ def stride_of(network: Network) -> int:
         op, stride = layer.op, strides[-1] if strides else 1.0
         if isinstance(op, Conv) or (isinstance(op, ops.Pool) and not op.depth_channels):
             stride *= max(op.stride)
+        elif isinstance(op, ops.Deconv):
+            stride /= max(op.conv.stride)
         elif isinstance(op, ops.Upsample):
             stride *= 1 / op.stride if op.stride > 0 else -op.stride
         elif isinstance(op, ops.Reorg):
@@ -197,6 +215,11 @@ def _convolutional(shapes: NetworkShapes, layer: Layer, op: Conv, dims: Dims) ->
     return _blurred(shapes, layer, op, dims, _convolved(op, dims))
 
 
+def _deconvolutional(shapes: NetworkShapes, layer: Layer, op: ops.Deconv, dims: Dims) -> Dims:
+    filters, size, (down, across), padding, *_ = op.conv
+    return image(filters, (dims.h - 1) * down + size - 2 * padding, (dims.w - 1) * across + size - 2 * padding)
+
+
 def _pool(shapes: NetworkShapes, layer: Layer, op: ops.Pool, dims: Dims) -> SizedLayer:
     down, across = (1, 1) if op.antialiasing else op.stride
     extra = op.padding - op.size
@@ -228,8 +251,11 @@ def _shortcut(shapes: NetworkShapes, layer: Layer, op: ops.Shortcut, dims: Dims)
     for index in op.sources:
         other = shapes.layers[index].output
         if (other.h, other.w) != (dims.h, dims.w):
-            problem = f"adds layer {index}, which has another width or height; this stops Darknet"
-            shapes.fault(layer, f"{problem}, and a build with NDEBUG adds the buffers with their pixels misaligned")
+            shapes.fault(
+                layer,
+                f"adds layer {index}, which has another width or height, as only the original Darknet allows; this "
+                "stops Darknet, and a build with NDEBUG adds the buffers with their pixels misaligned",
+            )
     return dims
 
 
@@ -271,10 +297,11 @@ def _head(shapes: NetworkShapes, layer: Layer, op: ops.Head, dims: Dims) -> Dims
     if dims.c != op.channels:
         giver = shapes.layers[-1].layer if shapes.layers else layer
         per_anchor = f"{op.classes} classes + {op.box_values + 1}"
-        raise shapes.network.error(
+        shapes.fault(
             layer,
-            f"needs {len(op.mask)} anchors x ({per_anchor}) = {op.channels} channels and gets {dims.c}; "
-            f"set filters={op.channels} in the section at line {giver.line}",
+            f"needs {len(op.mask)} anchors x ({per_anchor}) = {op.channels} channels and gets {dims.c}, so Darknet "
+            f"itself would refuse this file. The estimate takes the {dims.c}, as a port may; for Darknet, set "
+            f"filters={op.channels} in the section at line {giver.line}",
         )
     return image(dims.c, dims.h, dims.w)
 
@@ -318,9 +345,11 @@ def _conv_recurrent(shapes: NetworkShapes, layer: Layer, op: ops.ConvRecurrent, 
 _NEED_IMAGE = frozenset(
     {"convolutional", "local", "maxpool", "local_avgpool", "avgpool", "crop", "reorg", "reorg3d", "upsample"}
     | {"batchnorm", "normalization", "shortcut", "yolo", "gaussian_yolo", "region", "crnn", "conv_lstm", "history"}
+    | {"deconvolutional"}
 )
 _RULES: dict[str, Callable[[NetworkShapes, Layer, Any, Dims], Dims | SizedLayer]] = {
     "convolutional": _convolutional,
+    "deconvolutional": _deconvolutional,
     "connected": lambda _, __, op, dims: image(op.outputs, 1, 1),
     "local": _local,
     "route": _route,

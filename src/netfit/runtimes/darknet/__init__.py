@@ -39,7 +39,7 @@ class Darknet(Runtime[Network, options.DarknetOptions]):
             rows,
             parameters,
             figures=log.figures(process, rows),
-            exact=["every layer's buffers", *(["pinned host memory"] if run.gpu else [])],
+            exact=[_exact_buffers(model.network), *(["pinned host memory"] if run.gpu else [])],
             modelled=_modelled(process),
             unknown=list(cautions.unknowns(run)),
             warnings=list(cautions.warnings(run, settings, process.network.shapes)),
@@ -60,13 +60,19 @@ class Darknet(Runtime[Network, options.DarknetOptions]):
         return {target: edits.rewritten(model.network, settings, target)}
 
 
+def _exact_buffers(network: Network) -> str:
+    own = all(layer.op is not None and not layer.fork for layer in network.layers)
+    return "every layer's buffers" if own else "the buffers of Darknet's own layers, where their sizes are known"
+
+
 def _modelled(process: Process) -> list[str]:
     run = process.network.run
+    forks = ["the layers of other forks"] if any(layer.fork for layer in run.network.layers) else []
     if not run.gpu:
-        return ["the program", "queued images" if run.training else "pages that are never written"]
+        return [*forks, "the program", "queued images" if run.training else "pages that are never written"]
     context = ["the CUDA context"] if run.device.context is None else []
     workspace = ["the cuDNN workspace"] if run.cudnn and process.network.workspace.given is None else []
-    return [*context, *workspace, "the driver's rounding"]
+    return [*forks, *context, *workspace, "the driver's rounding"]
 
 
 RUNTIME = Darknet()

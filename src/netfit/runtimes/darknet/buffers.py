@@ -6,6 +6,7 @@ On a GPU these are the device's and the pinned ones; in the CPU build, the heap'
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from netfit.formats.darknet import network as ops
@@ -30,7 +31,9 @@ _CONTRASTIVE_PAIR = 28
 def layer_requests(run: RunConfig, sized: SizedLayer, train: bool) -> list[Request]:
     """`train` is False in inference and for a frozen layer."""
     op, rule = sized.layer.op, _RULES.get(sized.layer.kind, _output_and_delta)
-    return [] if op is None else rule(run, sized, op, train, FLOAT * run.batch * sized.output.size)
+    if not sized.certain and not isinstance(op, ops.Conv | ops.Connected):
+        return []
+    return rule(run, sized, op, train, FLOAT * run.batch * sized.output.size)
 
 
 def bit_align(output: Dims) -> int:
@@ -98,6 +101,11 @@ def _convolutional(run: RunConfig, sized: SizedLayer, op: ops.Conv, train: bool,
     if op.assisted_excitation and run.gpu:
         made += 2 * [(Role.STATE, area // op.filters)]
     return made + _blur(run, sized, train, area) if sized.parts else made
+
+
+def _deconvolutional(run: RunConfig, sized: SizedLayer, op: ops.Deconv, train: bool, area: int) -> list[Request]:
+    """The original Darknet builds it for training in any mode, and without cuDNN."""
+    return _convolutional(replace(run, cudnn=False, half=False), sized, op.conv, True, area)
 
 
 def _blur(run: RunConfig, sized: SizedLayer, train: bool, area: int) -> list[Request]:
@@ -249,7 +257,11 @@ _RULES: dict[str, Callable[[RunConfig, SizedLayer, Any, bool, int], list[Request
     "crop": _crop,
     "implicit": _implicit,
     "empty": lambda *_: [],
-    "history": lambda _, __, ___, train, area: [(OUTPUT, area), (DELTA, area), (Role.STATE, area)],
+    "deconvolutional": _deconvolutional,
+    **dict.fromkeys(
+        ("history", "logistic", "l2norm"),
+        lambda _, __, ___, train, area: [(OUTPUT, area), (DELTA, area), (Role.STATE, area)],
+    ),
     "normalization": lambda _, __, ___, train, area: [
         (OUTPUT, area),
         (DELTA, area),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from netfit import limits
-from netfit.errors import located, suggestion
+from netfit.errors import located, nearest
 from netfit.formats.darknet.network import Conv
 from netfit.formats.darknet.reader import KINDS
 from netfit.formats.darknet.shapes import NetworkShapes, nearest_sides, stride_of
@@ -21,17 +21,20 @@ def unknowns(run: RunConfig) -> Iterator[str]:
     network = run.network
     unknown = {layer.kind: layer for layer in reversed(network.layers) if layer.op is None}
     for layer in sorted(unknown.values())[:_MOST_NAMED]:
-        offer = suggestion(layer.kind, KINDS)
         yield located(
             network.source.name,
-            f"[{layer.kind}] is not a layer that Darknet knows. Its memory is left out, and it is taken to keep its "
-            f"input's shape. {offer if offer.startswith('Did') else 'It may belong to another fork.'}",
+            f"[{layer.kind}] is not a layer that Darknet knows, so its memory is left out. "
+            f"{nearest(layer.kind, KINDS) or 'It may belong to another fork.'}",
             layer.line,
         )
-    if len(run.shapes.layers) < len(network.layers):
-        first = network.layers[len(run.shapes.layers)]
-        problem = f"layers from {first.position} on are left out, since their sizes depend on an unknown layer."
-        yield located(network.source.name, problem, first.line)
+    if after := [each.layer for each in run.shapes.layers if not each.certain and each.layer.op is not None]:
+        yield located(
+            network.source.name,
+            f"the sizes of {'layers' if len(after) > 1 else 'layer'} {format_names(each.position for each in after)} "
+            "depend on an unknown layer, so only the weights that are certain count. For a whole estimate, put a "
+            "known layer with the same output in its place.",
+            after[0].line,
+        )
     if 0 < run.random < 1:
         yield (
             f"With random={run.random:g} Darknet starts small and later draws sizes up to {1 / run.random:.3g} times "
@@ -62,7 +65,8 @@ def warnings(run: RunConfig, settings: DarknetSettings, final: NetworkShapes) ->
 
 def _size_warnings(run: RunConfig, final: NetworkShapes) -> Iterator[str]:
     first = run.shapes.input
-    stride = stride_of(run.network) if deciding_head(run.network) else 1
+    certain = all(each.certain for each in run.shapes.layers)
+    stride = stride_of(run.network) if certain and deciding_head(run.network) else 1
     if first.h % stride or first.w % stride:
         yield (
             f"The input, {first.w} wide and {first.h} high, is not a multiple of {stride}, the network's stride, "

@@ -12,6 +12,7 @@ from netfit.runtimes.darknet.knobs import more_subdivisions
 from netfit.runtimes.darknet.process import Process, step_requests
 from netfit.runtimes.darknet.roles import Role
 from netfit.runtimes.darknet.run import RunConfig
+from netfit.runtimes.darknet.typos import mistyped_numbers
 from netfit.runtimes.replay import Finding
 from netfit.units import format_names, format_size
 
@@ -42,12 +43,15 @@ def explain(process: Process, timeline: Timeline) -> Iterator[Finding]:
     live = [buffer for buffer in timeline.live_at(timeline.peak_moment) if buffer.pool.requested]
     walk, growth = _walk(process, timeline, live)
     yield walk
+    typos = list(mistyped_numbers(process.network.run, timeline))
+    yield from typos
     if growth > 0:
         yield _resize(process, growth)
     notable = _NOTABLE * timeline.peak.likely
     yield from _mini_batch(process.network.run, live, notable)
     yield from _fallback(process)
-    yield from (finding for finding in _side_issues(process, live) if finding.bytes >= notable)
+    if not typos:  # Beside one, these would blame what only follows from it.
+        yield from (finding for finding in _side_issues(process, live) if finding.bytes >= notable)
 
 
 def _total(live: Sequence[Buffer], *wanted: Role | Category) -> int:

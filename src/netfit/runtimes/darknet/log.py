@@ -15,13 +15,12 @@ from netfit.runtimes.replay import Layer
 
 def layer_rows(run: RunConfig) -> list[Layer]:
     """At the cfg's size, as Darknet lists them."""
-    rows = [
+    return [
         Layer(each.layer.name, each.layer.kind, (run.batch, *each.passed.shape), parameter_count(each), _flops(each))
-        if each.layer.op is not None
-        else _unknown_row(each.layer)
+        if each.certain
+        else Layer(each.layer.name, each.layer.kind, None, parameter_count(each), None)
         for each in run.shapes.layers
     ]
-    return rows + [_unknown_row(layer) for layer in run.network.layers[len(rows) :]]
 
 
 def figures(process: Process, rows: list[Layer]) -> dict[str, Any]:
@@ -39,10 +38,6 @@ def figures(process: Process, rows: list[Layer]) -> dict[str, Any]:
     return found
 
 
-def _unknown_row(layer: ops.Layer) -> Layer:
-    return Layer(layer.name, layer.kind, None, 0, None)
-
-
 def _part_flops(part: Sublayer) -> int:
     op, given, output = part
     if isinstance(op, ops.Connected):
@@ -54,6 +49,8 @@ def _flops(sized: SizedLayer) -> int:
     op, output = sized.layer.op, sized.output
     if isinstance(op, ops.Conv | ops.Connected):
         return _part_flops(Sublayer(op, sized.input, output))
+    if isinstance(op, ops.Deconv):
+        return _part_flops(Sublayer(op.conv, sized.input, sized.input))
     if isinstance(op, ops.Pool):
         return op.size**2 * sized.input.c * output.h * output.w
     if isinstance(op, ops.Shortcut):

@@ -7,7 +7,7 @@ import functools
 from netfit.bounds import Bounded
 from netfit.devices import Device
 from netfit.devices.cudnn import Algorithm, Convolution, Direction, algorithm_sizes, workspace
-from netfit.formats.darknet.network import Connected, Conv
+from netfit.formats.darknet.network import Connected, Conv, Deconv
 from netfit.formats.darknet.shapes import Dims, SizedLayer, Sublayer
 from netfit.memory import Trace
 from netfit.runtimes.darknet.buffers import bit_align
@@ -91,6 +91,8 @@ def _after_fallback(need: Bounded, smallest: Bounded, most: int) -> Bounded:
 def workspace_users(sized: SizedLayer) -> tuple[Sublayer, ...]:
     """The convolutions and connected layers whose needs reach the network. A blur's and a gru's do not."""
     op = sized.layer.op
+    if not sized.certain:
+        return ()
     if isinstance(op, Conv | Connected):
         return (Sublayer(op, sized.input, sized.output),)
     return () if sized.layer.kind in ("maxpool", "gru") else sized.parts
@@ -98,6 +100,8 @@ def workspace_users(sized: SizedLayer) -> tuple[Sublayer, ...]:
 
 def _im2col_bytes(sized: SizedLayer, made: SizedLayer) -> int:
     """Without cuDNN: one sample's columns. An XNOR layer's padding stays as it was `made`."""
+    if isinstance(sized.layer.op, Deconv) and sized.certain:
+        return FLOAT * sized.input.h * sized.input.w * sized.layer.op.conv.size**2 * sized.output.c
     most = 0
     for (op, given, output), first in zip(workspace_users(sized), workspace_users(made), strict=True):
         if isinstance(op, Conv) and op.xnor:
@@ -110,7 +114,9 @@ def _im2col_bytes(sized: SizedLayer, made: SizedLayer) -> int:
 def cudnn_bytes(run: RunConfig, sized: SizedLayer, train: bool, limit: int | None = None) -> Bounded:
     """The largest need of the fastest algorithms that take at most `limit` bytes."""
     op = sized.layer.op
-    if isinstance(op, (Conv, Connected)):
+    if isinstance(op, Deconv):
+        return Bounded.exactly(_im2col_bytes(sized, sized))
+    if isinstance(op, (Conv, Connected)) and sized.certain:
         return _need(op, sized.input, run.batch, train, run.half, run.device, limit)
     if not sized.parts:
         return _NOTHING
