@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -41,6 +42,33 @@ def test_the_commands_status_is_passed_on_and_its_result_loads_again(tmp_path):
     assert (shown.exit_code, "status 7" in flat(shown.stdout)) == (0, True)
 
 
+@pytest.mark.parametrize(
+    ("flags", "ends", "verdict", "status", "opening"),
+    [
+        ("--budget 200MiB", 0, "fits", 0, "Fits in 200 MiB"),
+        ("--budget 50MiB", 0, "does not fit", 1, "Does not fit in 50"),
+        ("--budget 50MiB", 7, "does not fit", 1, "Does not fit in 50"),
+        ("--budget 200MiB", 7, "unknown", 7, "Cannot tell"),
+        ("--budget 200MiB --device cuda", 0, "unknown", 1, "Cannot tell"),
+    ],
+)
+def test_a_command_gets_a_verdict(tmp_path, flags, ends, verdict, status, opening):
+    script, saved = f"import time; kept = b'x' * (60 << 20); time.sleep(0.1); exit({ends})", tmp_path / "run.json"
+    result = netfit_measure(*flags.split(), "-o", saved, "--", sys.executable, "-c", script)
+    jsonschema.validate(json.loads(saved.read_text()), SCHEMA)
+    assert (measure.load(saved).verdict, result.exit_code, result.stdout[: len(opening)]) == (verdict, status, opening)
+
+
+@pytest.mark.parametrize("subject", [f"--pid {os.getpid()} --seconds 0", f"--from {STORED}"], ids=["pid", "saved"])
+def test_a_process_and_a_saved_measurement_get_one_too(subject):
+    assert [netfit_measure(*subject.split(), "--budget", size).exit_code for size in ("1MiB", "1TiB")] == [1, 0]
+
+
+def test_a_model_past_its_budget_exits_1():
+    result = netfit_measure("zoo:leela-1x8", "--budget", "30MiB")
+    assert (result.exit_code, result.stdout.startswith("Does not fit in 30")) == (1, True)
+
+
 def test_a_file_in_the_way_is_refused_before_the_command_runs(tmp_path):
     (tmp_path / "run.json").write_text("mine")
     script = f"open({str(tmp_path / 'ran')!r}, 'w')"
@@ -58,6 +86,8 @@ def test_a_file_in_the_way_is_refused_before_the_command_runs(tmp_path):
         ("--pid goats", "not a whole number"),
         ("--batch 4 -- true", "--batch is for measuring a MODEL"),
         ("--seconds 4 zoo:alexnet", "--seconds is for --pid"),
+        ("--budget goats -- ./no-such-program", "is not a size"),
+        ("--budget 1g --device rtx-3060 -- true", "give cpu or cuda"),
         ("--from no-such.json", "cannot be read"),
         ("zoo:yolov3 --runtime darknet", "netfit measure -- COMMAND"),
         ("zoo:yolov3 --mode train", "inference only"),

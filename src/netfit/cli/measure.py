@@ -12,6 +12,7 @@ from netfit import signals
 from netfit.cli import DOES_NOT_FIT, options, output
 from netfit.errors import SettingError
 from netfit.files import check_all_writable, write_files
+from netfit.units import parse_size
 
 if TYPE_CHECKING:
     from netfit.measure import Measurement
@@ -53,11 +54,11 @@ def command(as_json: bool, save: Path | None, html: Path | None, force: bool, **
 
     \b
     netfit measure --html run.html -- python train.py
-    netfit measure --pid 4242 --seconds 60
+    netfit measure --pid 4242 --seconds 60 --budget 512MiB
     netfit measure zoo:squeezenet-1.1 --batch 8
 
     MODEL is loaded and run in a fresh process, on the CPU unless --device says otherwise, and shown beside its
-    estimate. The exit status is COMMAND's.
+    estimate. With --budget the exit status is 1 unless the peak is known to be inside it; otherwise it is COMMAND's.
     """
     check_all_writable({"--output": save, "--html": html}, force=force)
     measurement = _measure(as_json=as_json, **what)
@@ -68,10 +69,18 @@ def command(as_json: bool, save: Path | None, html: Path | None, force: bool, **
             write_files({path: text().encode() for path, text in writers if path}, force=force)
     finally:
         output.print_result(measurement, as_json=as_json)
-    status = measurement.ending.exit_status
-    if status and not what["saved"]:
-        did_not_fit = what["model"] and measurement.ending.out_of_memory is not False
-        sys.exit(DOES_NOT_FIT if did_not_fit else status)
+    if status := _exit_status(measurement, what):
+        sys.exit(status)
+
+
+def _exit_status(measurement: Measurement, what: dict[str, Any]) -> int:
+    own = 0 if what["saved"] else measurement.ending.exit_status or 0
+    if what["saved"] and not what["budget"]:
+        return 0
+    killed = what["model"] and (measurement.stopped or measurement.ending.out_of_memory is not False)
+    if killed or measurement.verdict == "does not fit":
+        return DOES_NOT_FIT
+    return own or (DOES_NOT_FIT if what["budget"] and measurement.verdict != "fits" else 0)
 
 
 def _measure(
@@ -83,21 +92,32 @@ def _measure(
     as_json: bool,
     **settings: Any,
 ) -> Measurement:
-    from netfit import measure
-    from netfit.measure.running import find_process
-
     settings = {name: value for name, value in settings.items() if value}
     if sum(map(bool, (model, words, pid, saved))) != 1:
         raise SettingError("measure takes one of MODEL, `-- COMMAND`, `--pid N` and `--from FILE`")
-    if settings and not model:
-        flag = next(iter(settings)).replace("options", "set").replace("_", "-")
-        raise SettingError(f"--{flag} is for measuring a MODEL; leave it out")
     if seconds is not None and not (pid or words):
         raise SettingError("--seconds is for --pid or a command; leave it out")
     if model:
         from netfit.measured_run import measure_model
 
         return measure_model(model, **settings)
+    budget = parse_size(settings.pop("budget"), "budget") if "budget" in settings else None
+    device = settings.pop("device", "cpu") if budget else "cpu"
+    if settings:
+        flag = next(iter(settings)).replace("options", "set").replace("_", "-")
+        raise SettingError(f"--{flag} is for measuring a MODEL; leave it out")
+    if device not in ("cpu", "cuda"):
+        raise SettingError("--device: without a MODEL it says which memory --budget is for; give cpu or cuda")
+    measurement = _watch(words, pid, saved, seconds, as_json=as_json)
+    return measurement.against(budget, gpu=device == "cuda") if budget else measurement
+
+
+def _watch(
+    words: list[str], pid: int | None, saved: Path | None, seconds: float | None, *, as_json: bool
+) -> Measurement:
+    from netfit import measure
+    from netfit.measure.running import find_process
+
     if saved:
         return measure.load(saved)
     if pid:

@@ -124,6 +124,8 @@ class Recorder:
             prediction=None,
             notes=(*self._gpus.notes(), *self.notes),
             samples=samples,
+            host_incomplete=self.tree.access_denied,
+            gpu_incomplete=bool(whole.gpu) and not self._gpus.complete,
         )
 
     def _sample(self, reported_peaks: Mapping[int, int]) -> Sample | None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from netfit.display import Displayable
 from netfit.files import write_files
+from netfit.units import parse_size
 
 SCHEMA = 1
 
@@ -81,7 +82,7 @@ class Ending:
     """As a shell gives it, so 128 and the number of a signal. None if the process was not netfit's child."""
     signal: str | None = None
     out_of_memory: bool | None = False
-    """Whether the kernel killed it for lack of memory; None if it was killed and this system does not say by whom."""
+    """Whether the kernel killed it for lack of memory; None if that may be so and this system does not say."""
 
 
 @dataclass(frozen=True)
@@ -120,10 +121,50 @@ class Measurement(Displayable):
     prediction: Prediction | None
     notes: tuple[str, ...]
     samples: tuple[Sample, ...]
+    budget_bytes: int | None = None
+    budget_on_gpu: bool = False
+    """Whether the budget is for the GPU's memory, rather than the host's."""
+    stopped: bool = False
+    """Whether netfit ended the run, which was about to exhaust the machine."""
+    host_incomplete: bool = False
+    """Whether a process could not be read, or the wait for one was interrupted, so that `host` is a lower bound."""
+    gpu_incomplete: bool = False
+    """Whether a card did not answer, or none listed the processes."""
+
+    def against(self, budget: int | float | str, *, gpu: bool = False) -> Measurement:
+        """The same measurement with a `verdict` on `budget`: bytes, or text such as '512MiB'."""
+        return replace(self, budget_bytes=parse_size(budget, "budget"), budget_on_gpu=gpu)
+
+    @property
+    def budgeted(self) -> Usage | None:
+        """The memory that the budget is for."""
+        return self.gpu if self.budget_on_gpu else self.host if self.samples else None
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the job failed or was killed, and so might have gone on to take more."""
+        ending = self.ending
+        return bool(ending.exit_status or ending.signal or ending.out_of_memory is not False or self.stopped)
+
+    @property
+    def verdict(self) -> Literal["fits", "does not fit", "unknown"] | None:
+        """None without a budget. A peak inside it proves nothing if part of the job was not seen."""
+        if self.budget_bytes is None:
+            return None
+        if self.budgeted and self.budgeted.peak_bytes > self.budget_bytes:
+            return "does not fit"
+        incomplete = self.host_incomplete or (self.budget_on_gpu and self.gpu_incomplete)
+        return "unknown" if self.cut_short or incomplete or not self.budgeted else "fits"
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
-        return {"schema": SCHEMA, **fields}
+        """The keys from `budget_bytes` on are there only where they are set."""
+        optional = {field.name for field in fields(self) if field.default is not MISSING}
+        values = {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in asdict(self).items()
+            if value or name not in optional
+        }
+        return {"schema": SCHEMA, **values, **({"verdict": self.verdict} if self.verdict else {})}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2) + "\n"

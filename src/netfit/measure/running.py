@@ -72,7 +72,8 @@ def run(
     # A child's ru_maxrss starts from its parent's mark, so only a higher figure is its own.
     if peak > inherited:
         recorder.include_peak(peak)
-    return recorder.measurement(shlex.join(words), ending)
+    measurement = recorder.measurement(shlex.join(words), ending)
+    return replace(measurement, host_incomplete=True) if left and seconds is None else measurement
 
 
 def find_process(pid: int) -> tuple[psutil.Process, str]:

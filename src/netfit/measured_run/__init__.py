@@ -20,7 +20,7 @@ from netfit.measure.gpu import open_gpus
 from netfit.measure.growth import LEAST_REPEATS
 from netfit.measure.result import Measurement, Prediction, Usage
 from netfit.memory import Phase
-from netfit.runtimes import find_runtime
+from netfit.runtimes import Settings, find_runtime
 from netfit.shapes import parse_count
 from netfit.sources import load_model
 from netfit.units import format_size
@@ -30,12 +30,13 @@ def measure_model(model: str | os.PathLike[str], *, runs: int = 8, **settings: U
     """Load `model` in a fresh process and run it `runs` times, on made-up inputs. The settings are `estimate`'s.
 
     PyTorch runs PyTorch models, and ONNX Runtime all others unless `runtime` is 'netfit'. The device defaults to the
-    CPU. The result's `prediction` is the estimate for the same settings.
+    CPU. The result's `prediction` is the estimate for the same settings. A `budget` or a card gives a `verdict`.
     """
     runs = parse_count(runs, "runs", LEAST_REPEATS)
     if not isinstance(model, str | os.PathLike):
         raise SettingError("model: an object cannot go to a fresh process; pass package.module:factory, or a path")
-    job, notes = _prepare(model, settings)
+    job, asked = _prepare(model, settings)
+    notes = [] if asked.device == job.settings.device else [f"It ran on the CPU, in place of {asked.device.name}."]
     estimate = Estimate(job)
     _refuse_too_large(estimate)
     with tempfile.TemporaryDirectory(prefix="netfit-") as folder:
@@ -48,13 +49,16 @@ def measure_model(model: str | os.PathLike[str], *, runs: int = 8, **settings: U
         measurement = _run_child(Path(folder), os.fspath(model), estimate, runs)
     return replace(
         measurement,
+        budget_bytes=asked.budget if asked.device == job.settings.device or settings.get("budget") else None,
+        budget_on_gpu=asked.device.is_gpu and asked.budget is not None,
         subject=job.model.name,
         prediction=_prediction(estimate),
         notes=(*notes, *estimate.warnings, *estimate.replay.unknown, *measurement.notes),
     )
 
 
-def _prepare(source: str | os.PathLike[str], given: JobSettings) -> tuple[Job, list[str]]:
+def _prepare(source: str | os.PathLike[str], given: JobSettings) -> tuple[Job, Settings[Any]]:
+    """The job to run, which is on the CPU if there is no GPU, and the settings that were asked for."""
     named = given.get("runtime")
     runtime = None if named is None else find_runtime(named)
     if runtime and not runtime.runs_for_real:
@@ -70,8 +74,8 @@ def _prepare(source: str | os.PathLike[str], given: JobSettings) -> tuple[Job, l
         with open_gpus() as gpus:
             if not gpus.has_cards:
                 settings["device"] = "cpu"
-                return prepare(model, **settings), [f"It ran on the CPU, in place of {job.settings.device.name}."]
-    return job, []
+                return prepare(model, **settings), job.settings
+    return job, job.settings
 
 
 def _refuse_too_large(estimate: Estimate) -> None:

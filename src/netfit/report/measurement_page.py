@@ -16,11 +16,13 @@ _MOST_TICKS = 6
 def measurement_page(measurement: Measurement) -> str:
     on_gpu = [True, False] if measurement.gpu and measurement.gpu.peak_bytes else [False]
     leaks = any(growth and growth.kind == "leak" for growth in (measurement.host_growth, measurement.gpu_growth))
+    failed = measurement.ending.exit_status or measurement.verdict == "does not fit"
+    doubtful = leaks or measurement.verdict == "unknown"
     return render(
         "measurement.html",
         measurement=measurement,
         headline=headline(measurement),
-        tone="bad" if measurement.ending.exit_status else "warn" if leaks else "plain",
+        tone="bad" if failed else "warn" if doubtful else "good" if measurement.verdict else "plain",
         remarks=list(remarks(measurement)),
         phases=phase_table(measurement),
         charts=[_chart(measurement, gpu=gpu) for gpu in on_gpu if measurement.samples],

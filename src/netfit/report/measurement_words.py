@@ -9,6 +9,8 @@ from netfit.measure.growth import LEAST_REPEATS
 from netfit.measure.result import BASELINE, LOAD, RUN, Ending, Growth, MarkedPhase, Measurement, Prediction, Usage
 from netfit.units import format_size
 
+_STOPPED = "Stopped before it exhausted this machine's memory, so it needs more than is shown here. "
+
 
 class PhaseTable(NamedTuple):
     caption: str
@@ -17,13 +19,14 @@ class PhaseTable(NamedTuple):
 
 
 def headline(measurement: Measurement) -> str:
+    opening = _verdict(measurement) + (_STOPPED if measurement.stopped else _ending(measurement.ending))
     if not measurement.samples:
-        return f"{_ending(measurement.ending)}It ended before its memory could be read."
+        return f"{opening}It ended before its memory could be read."
     peak = f"{format_size(measurement.host.peak_bytes)} resident"
     if measurement.gpu:
         peak += f" and {format_size(measurement.gpu.peak_bytes)} on the GPU"
     family = f", over {measurement.processes} processes" if measurement.processes > 1 else ""
-    return f"{_ending(measurement.ending)}Peaked at {peak} in {measurement.seconds:,.1f} s{family}."
+    return f"{opening}Peaked at {peak} in {measurement.seconds:,.1f} s{family}."
 
 
 def remarks(measurement: Measurement) -> Iterator[str]:
@@ -114,6 +117,24 @@ def _against_prediction(measurement: Measurement, prediction: Prediction) -> Ite
             f"{format_size(likely)} ({_error(likely, took)}): {'inside' if low <= took <= high else 'outside'} "
             f"the range of {format_size(low)} to {format_size(high)}."
         )
+
+
+def _verdict(measurement: Measurement) -> str:
+    if measurement.budget_bytes is None:
+        return ""
+    budget, used = format_size(measurement.budget_bytes), measurement.budgeted
+    where = f"{budget} on the GPU" if measurement.budget_on_gpu else budget
+    if used is None:
+        return f"Cannot tell whether it fits in {where}: that memory was not measured. "
+    margin = format_size(abs(measurement.budget_bytes - used.peak_bytes))
+    if measurement.verdict == "does not fit":
+        return f"Does not fit in {where}: {'at least ' if measurement.cut_short else ''}{margin} over. "
+    if measurement.verdict == "unknown":
+        cause = "it may not have run to its end" if measurement.cut_short else "not all of it was seen (see the notes)"
+        return f"Cannot tell whether it fits in {where}: {cause}. "
+    growth = measurement.gpu_growth if measurement.budget_on_gpu else measurement.host_growth
+    rising = ", but was still growing" if growth and growth.kind == "leak" else ""
+    return f"Fits in {where}, with {margin} to spare{rising}. "
 
 
 def _ending(ending: Ending) -> str:
