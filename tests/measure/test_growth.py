@@ -24,6 +24,8 @@ def over_time(mebibytes):
         (lambda step: 100 + 500 * (step > 10) + 500 * (step > 160), "jump"),
         (lambda step: 100 + min(step, 90), "jump"),
         (lambda step: 100 + 500 * (step > 270), "unclear"),
+        (lambda step: 100 + min(step, 240), "unclear"),
+        (lambda step: 600 - 500 * 0.99**step, "unclear"),
         (lambda step: 100 + step / 4 + NOISE[step], "leak"),
         (lambda step: 100 + 10 * (step // 25), "leak"),
         (lambda step: 100 + step / 2 + 50 * (step % 20), "leak"),

@@ -1,11 +1,15 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnx
+import psutil
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import netfit
 from netfit import measured_run
-from netfit.measured_run import measure_model
+from netfit.measured_run import measure_model, supervisor
 from netfit.units import MIB
 
 FACTORY = """
@@ -73,3 +77,52 @@ def test_a_model_too_large_for_this_machine_is_not_run(monkeypatch):
 def test_a_refusal_in_the_fresh_process_comes_back_as_one():
     with pytest.raises(netfit.NetfitError, match="precision"):
         measure_model("zoo:leela-1x8", precision="fp16")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_process_is_as_large_as_a_plain_script(lookup):
+    script = f"""
+import numpy, onnxruntime
+session = onnxruntime.InferenceSession({str(lookup)!r})
+for _ in range(8):
+    session.run(None, {{"ids": numpy.ones(4096, "int64")}})
+print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+"""
+    plain = int(subprocess.check_output([sys.executable, "-c", script])) * 1024
+    assert measure_model(lookup, batch=4096).host.peak_bytes == pytest.approx(plain, abs=6 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("rises", "most", "kind", "runs"),
+    [(1, 64, "jump", [8]), (12, 64, "jump", range(18, 24)), (12, 8, "unclear", [8]), (99, 64, "leak", [64])],
+)
+def test_a_trial_goes_on_until_it_is_level(tmp_path, rises, most, kind, runs):
+    script = f"""
+import os, sys, netfit.measure
+kept = []
+while len(kept) < {most} and not os.path.exists(sys.argv[1]):
+    with netfit.measure.phase("run"):
+        kept.append(b"x" * (2 << 20) * (len(kept) < {rises}))
+"""
+    watcher = supervisor.Supervisor(8, tmp_path / "enough")
+    command = [sys.executable, "-c", script, tmp_path / "enough"]
+    measured = watcher.concluded(netfit.measure.run(command, supervise=watcher.watching))
+    assert (measured.host_growth.kind, sum(phase.count for phase in measured.phases) in runs) == (kind, True)
+
+
+def test_a_trial_is_stopped_before_the_memory_runs_out(tmp_path, monkeypatch):
+    def available(whole_cache):
+        try:
+            return 300 * MIB - sum(child.memory_info().rss for child in psutil.Process().children())
+        except psutil.Error:
+            return 300 * MIB
+
+    monkeypatch.setattr(supervisor, "available_memory", available)
+    text = """<ir_version: 8, opset_import: ["": 17]> greedy (int64[2] x) => (float[a, b] y) <int64 side = {20000}> {
+        shape = Mul(x, side)
+        y = ConstantOfShape<value = float[1] {1}>(shape)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "greedy.onnx")
+    measured = measure_model(tmp_path / "greedy.onnx", budget="8GiB")
+    assert (measured.stopped, measured.verdict, measured.host.peak_bytes < 1500 * MIB) == (True, "unknown", True)
+    assert "Stopped before it exhausted" in " ".join(str(measured).split())

@@ -42,7 +42,7 @@ class _MeasureCommand(click.Command):
     help="Follow --pid, or what COMMAND leaves running, for only this long.",
 )
 @click.option("--from", "saved", type=options.FILE, metavar="FILE", help="Show a saved measurement again.")
-@click.option("--runs", metavar="N", help="How often MODEL is run: 8 by default, and at least 6.")
+@click.option("--runs", metavar="N", help="How often MODEL is run, at least 6. Default: 8, or until it is level.")
 @click.option("--runtime", metavar="NAME", help="onnxruntime, pytorch or netfit. Default: the first that can run it.")
 @options.settings_flags
 @options.json_flag

@@ -19,8 +19,11 @@ _MEMORY_FILES = {
 _QUOTA_FILES = {2: ("cpu.max",), 1: ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 
 
-def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that this process could still take: the system's figure, or less under a cgroup's limit."""
+def available_memory(root: Path = Path("/"), *, whole_cache: bool = False) -> int:
+    """Bytes that this process could still take: the system's figure, or less under a cgroup's limit.
+
+    A cgroup's idle file cache counts as free. With `whole_cache` so does the part in use, which goes before any kill.
+    """
     import psutil  # Estimates of text formats do without it.
 
     room = psutil.virtual_memory().available
@@ -29,7 +32,8 @@ def available_memory(root: Path = Path("/")) -> int:
         with contextlib.suppress(ValueError):  # No such group, or a limit of "max".
             most, used = map(int, _words(folder, limit, use))
             statistics = _words(folder, "memory.stat")
-            cache = int(statistics[statistics.index(droppable) + 1]) if droppable in statistics else 0
+            names = [droppable, droppable.replace(b"inactive", b"active")] if whole_cache else [droppable]
+            cache = sum(int(statistics[statistics.index(name) + 1]) for name in names if name in statistics)
             room = min(room, most - used + cache)
     return max(room, 0)
 

@@ -12,6 +12,7 @@ from netfit.units import MIB
 LEAST_REPEATS = 6
 _LEAST_SECONDS = 1.0
 _PARTS = 4
+_SLOWING = 0.7
 _NOISE_BYTES, _NOISE_SHARE = MIB, 0.005
 
 
@@ -26,6 +27,7 @@ def classify_growth(levels: Sequence[Level], phase: str | None) -> Growth:
 
     The first third is left for warming up, and the rest is cut into four. Each part's lowest level is what it never
     gave back. In a leak that rises from every part to the next; a jump, however large, is a single rise.
+    A rise that slows down, or has only just stopped, may be either.
     """
     if phase is None:
         levels = _before_exit(levels)
@@ -40,7 +42,10 @@ def classify_growth(levels: Sequence[Level], phase: str | None) -> Growth:
     start, end = levels[0].bytes, min(level.bytes for level in parts[-1][len(parts[-1]) // 2 :])
     grown = max(end - start, 0)
     if least.bytes > middle.bytes / 10 and len(steps) * middle.bytes > noise:
-        rate = middle.bytes / max(middle.at, 1e-3)
+        early, rate, last = (step.bytes / max(step.at, 1e-3) for step in (steps[0], middle, steps[-1]))
+        slowing = early > rate and last < _SLOWING * rate
+        if slowing or (len(parts[-1]) > 1 and end - floors[-1].bytes < middle.bytes / 10):
+            return Growth("unclear", grown, phase)
         return Growth("leak", max(levels[-1].bytes - start, 0), phase, bytes_each=round(rate, 1))
     if end - floors[-1].bytes > max(noise, grown / 10):
         return Growth("unclear", grown, phase)

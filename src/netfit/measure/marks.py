@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from netfit.measure.processes import restart_high_water_mark
+BASELINE, LOAD, RUN = "import", "load", "run"
+"""The phases of a measured model."""
 
 ADDRESS = "NETFIT_MEASURE"
 """The environment variable that tells a measured command, and its children, where to send marks."""
@@ -63,6 +64,17 @@ def send(name: str | None, *, begins: bool) -> None:
         with contextlib.suppress(OSError, EOFError, ValueError), Client(address) as connection:
             connection.send_bytes(json.dumps(mark).encode())
             connection.poll(_TIMEOUT_SECONDS)
+
+
+def restart_high_water_mark() -> int | None:
+    """Have Linux reset this process's high-water mark, so that lower peaks show too (proc(5)). Returns the old mark."""
+    try:
+        with open("/proc/self/status", "rb") as status, open("/proc/self/clear_refs", "wb", buffering=0) as reset:
+            kibibytes = int(status.read().partition(b"VmHWM:")[2].split()[0])
+            reset.write(b"5")
+    except (OSError, IndexError):
+        return None
+    return kibibytes << 10
 
 
 @contextlib.contextmanager

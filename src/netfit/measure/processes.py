@@ -102,17 +102,6 @@ def high_water_mark(process: psutil.Process) -> int | None:
     return None if kibibytes is None else kibibytes * KIB
 
 
-def restart_high_water_mark() -> int | None:
-    """Have Linux reset this process's high-water mark, so that lower peaks show too (proc(5)). Returns the old mark."""
-    mark = high_water_mark(psutil.Process())
-    try:
-        with open("/proc/self/clear_refs", "wb", buffering=0) as file:
-            file.write(b"5")
-    except OSError:
-        return None
-    return mark
-
-
 def oom_kill_count() -> int | None:
     """How many processes Linux has killed for lack of memory, on the machine or under a container's limit."""
     return _find(_KILLS, "/proc/vmstat")

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import psutil
 
@@ -14,7 +14,7 @@ from netfit.measure.gpu import Gpus
 from netfit.measure.history import MOST_NAMES, History, PhaseKey
 from netfit.measure.marks import Mark
 from netfit.measure.processes import ProcessTree, high_water_mark, is_alive, oom_kill_count
-from netfit.measure.result import Ending, Measurement, Sample, Usage
+from netfit.measure.result import Ending, Growth, Measurement, Sample, Usage
 
 _INTERVAL_SECONDS = 0.01
 _BACKOFF = 10
@@ -29,6 +29,8 @@ class Recorder:
     def __init__(self, tree: ProcessTree, gpus: Gpus) -> None:
         self.tree = tree
         self.notes: list[str] = []
+        self.after_mark: Callable[[Mark], None] = lambda mark: None
+        """Called while the process that made the mark still waits."""
         self._peaks_from_samples = False
         self._gpus, self._history = gpus, History()
         self._lock = threading.Lock()
@@ -69,6 +71,13 @@ class Recorder:
             if sample and mark.name is not None:
                 self._history.mark(PhaseKey(mark.name, mark.pid, mark.thread), sample, begins=mark.begins)
                 self._peaks_from_samples |= mark.peak_bytes is None
+        self.after_mark(mark)
+
+    def growths(self) -> list[Growth]:
+        """How the host's memory has grown so far, and the GPU's if it is measured."""
+        with self._lock:
+            on_gpu = any(sample.gpu for sample in self._history.timeline.samples)
+            return [self._history.growth(gpu=gpu) for gpu in {False, on_gpu}]
 
     def alive(self) -> list[psutil.Process]:
         """The processes that are still running."""

@@ -14,9 +14,6 @@ from netfit.units import parse_size
 
 SCHEMA = 1
 
-BASELINE, LOAD, RUN = "import", "load", "run"
-"""The phases of a measured model."""
-
 
 @dataclass(frozen=True, slots=True)
 class Usage:

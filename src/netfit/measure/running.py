@@ -22,7 +22,7 @@ from netfit.measure import marks
 from netfit.measure.exits import watching_exit
 from netfit.measure.gpu import open_gpus
 from netfit.measure.orphans import adopting
-from netfit.measure.processes import ProcessTree, high_water_mark, is_alive, restart_high_water_mark
+from netfit.measure.processes import ProcessTree, high_water_mark, is_alive
 from netfit.measure.recorder import Recorder
 from netfit.measure.result import Ending, Measurement
 from netfit.shapes import parse_count
@@ -42,11 +42,13 @@ def run(
     env: Mapping[str, str] | None = None,
     seconds: float | None = None,
     notify: Callable[[str], object] = lambda note: None,
+    supervise: Callable[[Recorder], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> Measurement:
     """Run `command`, a program and its arguments, to its end, measuring it and its descendants.
 
     `stdout` is as for `subprocess`, and `env` adds to the environment. Ctrl-C, SIGTERM and SIGHUP go on to it.
     Processes that it leaves running are measured until they end or `seconds` more pass; `notify` is told of that wait.
+    `supervise` is for netfit's own trials of a model.
     """
     if isinstance(command, str) or not command:
         raise SettingError(f"command: {command!r} is not a program and its arguments; write ['python', 'train.py']")
@@ -59,6 +61,7 @@ def run(
         inherited = high_water_mark(psutil.Process()) or 0
         root = psutil.Process(child.pid)
         recorder = Recorder(ProcessTree(root, lambda: orphans.find(root, address)), gpus)
+        stack.enter_context(supervise(recorder))
         ready.set_result(recorder)
         interruptions = stack.enter_context(_outliving_interruptions(child))
         with recorder.sampling():
@@ -131,7 +134,7 @@ def record(name: str = "this process") -> Iterator[Recording]:
     with open_gpus() as gpus:
         recorder = Recorder(ProcessTree(psutil.Process()), gpus)
         marks.send(None, begins=False)
-        restart_high_water_mark()
+        marks.restart_high_water_mark()
         recorder.tree.reset_peaks()
         marks.recorders[recorder.mark] = os.getpid()
         try:

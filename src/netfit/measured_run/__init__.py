@@ -19,20 +19,25 @@ from netfit.errors import BudgetError, NetfitError, SettingError
 from netfit.measure.gpu import open_gpus
 from netfit.measure.growth import LEAST_REPEATS
 from netfit.measure.result import Measurement, Prediction, Usage
+from netfit.measured_run.supervisor import MOST_RUNS, USUAL_RUNS, Supervisor
 from netfit.memory import Phase
 from netfit.runtimes import Settings, find_runtime
 from netfit.shapes import parse_count
+from netfit.signals import SIGNALLED
 from netfit.sources import load_model
 from netfit.units import format_size
 
 
-def measure_model(model: str | os.PathLike[str], *, runs: int = 8, **settings: Unpack[JobSettings]) -> Measurement:
+def measure_model(
+    model: str | os.PathLike[str], *, runs: int | None = None, **settings: Unpack[JobSettings]
+) -> Measurement:
     """Load `model` in a fresh process and run it `runs` times, on made-up inputs. The settings are `estimate`'s.
 
+    By default it is run until its memory levels off. It is stopped before it exhausts the machine or its cgroup.
     PyTorch runs PyTorch models, and ONNX Runtime all others unless `runtime` is 'netfit'. The device defaults to the
     CPU. The result's `prediction` is the estimate for the same settings. A `budget` or a card gives a `verdict`.
     """
-    runs = parse_count(runs, "runs", LEAST_REPEATS)
+    runs = None if runs is None else parse_count(runs, "runs", LEAST_REPEATS)
     if not isinstance(model, str | os.PathLike):
         raise SettingError("model: an object cannot go to a fresh process; pass package.module:factory, or a path")
     job, asked = _prepare(model, settings)
@@ -90,22 +95,34 @@ def _refuse_too_large(estimate: Estimate) -> None:
         )
 
 
-def _run_child(folder: Path, source: str, estimate: Estimate, runs: int) -> Measurement:
+def _run_child(folder: Path, source: str, estimate: Estimate, runs: int | None) -> Measurement:
     job = estimate.job
     settings: dict[str, Any] = estimate.settings_dict()
     settings |= {"runtime": job.runtime.name, "device": job.settings.device.name, "budget": job.settings.budget}
     for name, value in job.settings.options.to_dict().items():
         if callable(value) or hasattr(value, "shape"):
             raise SettingError(f"{name}: an object cannot go to a fresh process; use netfit.measure.record() instead")
-    request, failure = folder / "request.json", folder / "failure.txt"
-    request.write_text(json.dumps({"model": source, "runs": runs, "settings": settings, "path": sys.path}))
+    script, least = None, runs or USUAL_RUNS
+    if job.runtime.name == "onnxruntime":
+        from netfit.runtimes.ort.real import OrtRun
+
+        real = job if job.model.format == "onnx" else prepare(source, **settings)
+        run = OrtRun(real.model, real.settings)
+        # The warm-up must fall within the first third, which is left out when growth is judged.
+        script, least = run.script, max(least, 3 * (run.warm_up_runs - 1))
+    path, failure, enough = folder / "request.json", folder / "failure.txt", folder / "enough"
+    request: dict[str, Any] = {"model": source, "settings": settings, "script": script, "path": sys.path}
+    request |= {"most_runs": least if runs else max(MOST_RUNS, 2 * least), "failure": failure, "enough": enough}
+    path.write_text(json.dumps(request, default=os.fspath))
+    supervisor = Supervisor(least, enough)
+    command: list[str | Path] = [sys.executable, "-P", Path(__file__).with_name("child.py"), path]
     # The model's own printing goes to standard error, where it cannot spoil the result.
-    measurement = measure.run([sys.executable, "-P", "-m", f"{__name__}.child", request, failure], stdout=2)
-    if measurement.ending.exit_status == 128 + signal.SIGINT:
+    measurement = measure.run(command, stdout=2, supervise=supervisor.watching)
+    if measurement.ending.exit_status == SIGNALLED + signal.SIGINT:
         raise KeyboardInterrupt
     if failure.exists():
         raise NetfitError(json.loads(failure.read_text()))
-    return measurement
+    return supervisor.concluded(measurement)
 
 
 def _prediction(estimate: Estimate) -> Prediction:

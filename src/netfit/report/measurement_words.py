@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from netfit.measure.growth import LEAST_REPEATS
-from netfit.measure.result import BASELINE, LOAD, RUN, Ending, Growth, MarkedPhase, Measurement, Prediction, Usage
+from netfit.measure.marks import BASELINE, LOAD, RUN
+from netfit.measure.result import Ending, Growth, MarkedPhase, Measurement, Prediction, Usage
 from netfit.units import format_size
 
 _STOPPED = "Stopped before it exhausted this machine's memory, so it needs more than is shown here. "
@@ -35,9 +36,9 @@ def remarks(measurement: Measurement) -> Iterator[str]:
         if measurement.ending.exit_status:  # A run that was cut off while it grew says nothing about leaks.
             return
         yield from _against_prediction(measurement, measurement.prediction)
-    yield _growth("Resident memory", measurement.host_growth)
+    yield _growth("Resident memory", measurement.host_growth, measurement)
     if measurement.gpu_growth and measurement.gpu and measurement.gpu.peak_bytes:
-        yield _growth("GPU memory", measurement.gpu_growth)
+        yield _growth("GPU memory", measurement.gpu_growth, measurement)
 
 
 def phase_table(measurement: Measurement) -> PhaseTable | None:
@@ -112,10 +113,11 @@ def _against_prediction(measurement: Measurement, prediction: Prediction) -> Ite
             max(size - base, 0) for size in (prediction.peak_bytes, prediction.low_bytes, prediction.high_bytes)
         )
         took = max(peaks)
+        whole = f" With the imports, the estimate is {format_size(prediction.peak_bytes)}." if base else ""
         yield (
             f"The model took {format_size(took)} under {prediction.runtime}, where netfit predicts "
             f"{format_size(likely)} ({_error(likely, took)}): {'inside' if low <= took <= high else 'outside'} "
-            f"the range of {format_size(low)} to {format_size(high)}."
+            f"the range of {format_size(low)} to {format_size(high)}.{whole}"
         )
 
 
@@ -149,18 +151,26 @@ def _ending(ending: Ending) -> str:
     return f"Exited with status {ending.exit_status}. " if ending.exit_status else ""
 
 
-def _growth(what: str, growth: Growth) -> str:
+def _growth(what: str, growth: Growth, measurement: Measurement) -> str:
     grown, name = format_size(growth.bytes), growth.phase
     if growth.kind == "leak":
         rate = f"{format_size(growth.bytes_each)} {'a second' if name is None else f'with each {name}'}"
-        caveat = " If the program was still starting up, measure it for longer." if name is None else ""
+        cause = "the program was still starting up" if name is None else "a cache or the heap was still filling"
+        caveat = "" if measurement.prediction else f" If {cause}, it will level off; measure for longer to see."
         return f"{what} was still rising at the end, by {rate} and {grown} in all: it looks like a leak.{caveat}"
     if growth.kind == "jump":
         when = f"{growth.settled_at:,.1f} s" if name is None else f"the end of {name} {growth.settled_at:.0f}"
         return f"{what} rose {grown} by {when} and then stayed level: a one-off jump, not a leak."
     if growth.kind == "flat":
         return f"{what} did not build up{'' if name is None else f' from one {name} to the next'}: no leak."
-    more = f", or mark {LEAST_REPEATS} or more passes of a loop as a phase" if name is None else ""
+    if name is not None:
+        count = sum(phase.count for phase in measurement.phases if phase.name == name)
+        more = f"try --runs {max(4 * count, 64)}" if measurement.prediction else "measure for longer"
+        return (
+            f"{what} rose {grown} and had not levelled off for long by {name} {count}. That is too few to tell "
+            f"warming up from a leak; {more}."
+        )
+    more = f", or mark {LEAST_REPEATS} or more passes of a loop as a phase"
     return f"{what} was not watched long enough to tell a jump from a leak; measure for longer{more}."
 
 
