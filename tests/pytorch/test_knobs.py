@@ -73,7 +73,7 @@ def test_inference_and_a_users_step_have_fewer_knobs():
 
 def test_scales():
     job = prepare(ConvNet(), batch=3, input=(64, 128))
-    batch, size = job.runtime.scales(job.model, job.settings)
+    batch, size, *_ = job.runtime.scales(job.model, job.settings)
     assert (batch.value, batch.values[0], size.value) == (3, 1, (3, 64, 128))
     assert (3, 128, 256) in size.values
     assert requested(Estimate(job.changed(size.changes((3, 128, 256))))) > requested(Estimate(job))

@@ -19,7 +19,7 @@ _HEADER = 16
 _ALIGNMENT_ROOM = 96  # An aligned request asks for its alignment (64) and one least chunk (32) more.
 _PIN = 32
 _TOP_PAD = 128 << 10
-_FIRST_THRESHOLD, _LAST_THRESHOLD = 128 << 10, 32 << 20
+FIRST_THRESHOLD, LAST_THRESHOLD = 128 << 10, 32 << 20
 _MAPPINGS = 1 << 200  # Mappings go downwards from here, far above any heap.
 _OUTCOMES = 3
 
@@ -29,6 +29,17 @@ class PinOdds(NamedTuple):
 
     before: float
     after: float
+
+
+@dataclass(frozen=True)
+class MallocSettings:
+    """MALLOC_MMAP_THRESHOLD_ and MALLOC_TRIM_THRESHOLD_. Setting either stops both from rising (`no_dyn_threshold`)."""
+
+    mmap_threshold: int | None = None
+    trim_threshold: int | None = None
+
+
+DEFAULT_MALLOC = MallocSettings()
 
 
 class FreeList:
@@ -71,18 +82,20 @@ class FreeList:
 class Heap:
     """A block is mapped and returned to the system if it is past a threshold, which rises as such blocks are freed.
 
-    An aligned block leaves a few free_list bytes at each end. Small allocations that settle there keep the block from
+    An aligned block leaves a few spare bytes at each end. Small allocations that settle there keep the block from
     merging with its neighbours once it is freed, and the hole is then just too small for a block of the same size.
     Whether they do is chance: the caller gives the odds, and `seed` picks one outcome.
     """
 
-    def __init__(self, seed: int = 0) -> None:
+    def __init__(self, seed: int = 0, malloc: MallocSettings = DEFAULT_MALLOC) -> None:
         self.reserved = self.resident = 0
         self._chance = random.Random(seed)
         self._free = FreeList()
         self._top = self._end = 0
         self._lowest_mapping = _MAPPINGS
-        self._threshold = self._trim_threshold = _FIRST_THRESHOLD
+        self._threshold = FIRST_THRESHOLD if malloc.mmap_threshold is None else malloc.mmap_threshold
+        self._trim_threshold = FIRST_THRESHOLD if malloc.trim_threshold is None else malloc.trim_threshold
+        self._rises = malloc == DEFAULT_MALLOC
         self._blocks: dict[int, int] = {}
         self._pins: defaultdict[int | None, list[int]] = defaultdict(list)
         self._touched: list[int] = []
@@ -118,7 +131,7 @@ class Heap:
         if start >= self._lowest_mapping:
             self.reserved -= end - start
             self._mark(start, end, resident=False)
-            if self._threshold < end - start <= _LAST_THRESHOLD:
+            if self._rises and self._threshold < end - start <= LAST_THRESHOLD:
                 self._threshold, self._trim_threshold = end - start, 2 * (end - start)
         else:
             self._give_back(start, end)
@@ -132,7 +145,7 @@ class Heap:
     def _give_back(self, start: int, end: int) -> None:
         if end == self._top:
             self._top = self._free.take_before(start)
-            if self._end - self._top >= self._trim_threshold:
+            if self._end - self._top >= max(self._trim_threshold, _TOP_PAD):
                 self._move_end(self._top + _TOP_PAD)
         else:
             self._free.give(start, end)
@@ -167,9 +180,10 @@ class MeanHeap:
     """The mean of several outcomes of a `Heap`, for a pool of aligned blocks that are written in full."""
 
     pins: PinOdds
+    malloc: MallocSettings = DEFAULT_MALLOC
 
     def create(self) -> Allocator:
-        return _MeanHeap(self.pins, [Heap(seed) for seed in range(_OUTCOMES)])
+        return _MeanHeap(self.pins, [Heap(seed, self.malloc) for seed in range(_OUTCOMES)])
 
 
 @dataclass

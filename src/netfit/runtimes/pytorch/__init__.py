@@ -7,13 +7,13 @@ from functools import partial
 
 from netfit.formats import Model
 from netfit.formats.pytorch import Network
-from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale
+from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale, serving
 from netfit.runtimes.pytorch.findings import findings
 from netfit.runtimes.pytorch.instructions import instructions
 from netfit.runtimes.pytorch.knobs import knobs, scales
 from netfit.runtimes.pytorch.loop import OPTIMIZERS
 from netfit.runtimes.pytorch.options import PyTorchOptions, PyTorchSettings
-from netfit.runtimes.pytorch.pressure import least_needed
+from netfit.runtimes.pytorch.pressure import find_capacities, least_needed
 from netfit.runtimes.pytorch.real import PyTorchRun
 from netfit.runtimes.pytorch.recordings import recording_of
 from netfit.runtimes.pytorch.resident import with_context
@@ -43,6 +43,10 @@ class PyTorch(Runtime[Network, PyTorchOptions]):
         return resolve(model.network, settings)
 
     def replay(self, model: Model[Network], settings: PyTorchSettings) -> Replay:
+        one = self._one_request(model, serving.alone(settings))
+        return serving.served(one, settings, lambda timeline: least_needed(find_capacities(timeline.trace), timeline))
+
+    def _one_request(self, model: Model[Network], settings: PyTorchSettings) -> Replay:
         recording, on_gpu = recording_of(model.network, settings), settings.device.is_gpu
         return Replay(
             with_context(recording.trace, settings.device) if on_gpu else recording.trace,
@@ -57,13 +61,13 @@ class PyTorch(Runtime[Network, PyTorchOptions]):
         )
 
     def knobs(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Knob]:
-        return knobs(model.network, settings)
+        return [*knobs(model.network, serving.alone(settings)), *serving.knobs(settings)]
 
     def scales(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Scale]:
-        return scales(model.network, settings)
+        return [*scales(model.network, serving.alone(settings)), *serving.scales(settings)]
 
     def instructions(self, model: Model[Network], before: PyTorchSettings, after: PyTorchSettings) -> Sequence[str]:
-        return instructions(model.network, before, after)
+        return [*instructions(model.network, before, after), *serving.instructions(before, after)]
 
     def real_run(self, model: Model[Network], settings: PyTorchSettings) -> RealRun:
         return PyTorchRun(model, settings)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from netfit.errors import SettingError
-from netfit.runtimes import Options, Settings, option
+from netfit.runtimes import Settings, option
 from netfit.runtimes.options import count, flag, number
+from netfit.runtimes.serving import ServingOptions
 
 
 def _names(value: Any, name: str) -> tuple[str, ...]:
@@ -30,7 +31,7 @@ def _data(value: Any, _name: str) -> Any:
 
 
 @dataclass(frozen=True)
-class PyTorchOptions(Options):
+class PyTorchOptions(ServingOptions):
     """What `options=` and `--set` take for a PyTorch module."""
 
     num_classes: int | None = option(count(), "Size of the head, for a torchvision, timm or hf model.")
