@@ -3,8 +3,9 @@
 import pytest
 
 import netfit
-from netfit.formats.caffe.inputs import SOURCE_KINDS
+from netfit.formats.caffe import forks
 from netfit.formats.caffe.shapes import RULES
+from netfit.formats.caffe.sources import SOURCE_KINDS
 from tests.caffe import nets
 
 MEASURED = nets.measured()
@@ -26,9 +27,9 @@ def test_every_solver_to_the_byte(name):
 
 def test_the_measured_nets_use_every_type_that_needs_no_files():
     used = {layer.kind for text in nets.NETS.values() for layer in nets.read(text).network.net.layers}
-    later_than_1_0, inside_lstm = {"Clip", "Swish", "Interp"}, {"LSTMUnit"}
+    later_than_1_0, inside_lstm = {"Clip", "Swish"}, {"LSTMUnit"}
     with_files = {"Data", "ImageData", "WindowData", "MemoryData", "HDF5Data", "HDF5Output"}
-    assert {*RULES, *SOURCE_KINDS} - used == later_than_1_0 | inside_lstm | with_files
+    assert {*RULES, *SOURCE_KINDS} - forks.KINDS - used == later_than_1_0 | inside_lstm | with_files
 
 
 def test_published_nets_to_the_byte(truth, truth_rows):

@@ -116,7 +116,7 @@ def _window(layer: LayerSpec, block: Message, axes: int) -> Window:
         _per_axis(layer, block, "kernel_size", "kernel", axes, 0),
         _per_axis(layer, block, "stride", "stride", axes, 1),
         _per_axis(layer, block, "pad", "pad", axes, 0),
-        _per_axis(layer, block, "dilation", "dilation", axes, 1),
+        _per_axis(layer, block, "dilation", "dilation", axes, block.get("hole", 1)),  # DeepLab v1's name for it
     )
     if 0 in window.kernel:
         raise layer.error("needs a kernel_size, or kernel_h and kernel_w, of at least 1")

@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from netfit import limits
 from netfit.errors import SettingError, suggestion
-from netfit.formats.caffe.inputs import SOURCE_KINDS, Source, find_sources
+from netfit.formats.caffe import forks
+from netfit.formats.caffe.forks import Boxes
 from netfit.formats.caffe.network import LayerSpec
-from netfit.formats.caffe.shapes import RULES, LayerShapes, Shapes
+from netfit.formats.caffe.placeholders import with_placeholders
+from netfit.formats.caffe.shapes import RULES, LayerShapes, Rule, Shapes
+from netfit.formats.caffe.sources import SOURCE_KINDS, Source, of_unknown_type
 from netfit.shapes import InputSpec, Shape
 from netfit.units import format_shape
 
@@ -32,28 +35,41 @@ class Node(NamedTuple):
     """False for a layer of unknown type, and for one that reads a blob of unknown shape."""
 
 
-def is_stock(layer: LayerSpec) -> bool:
-    """Whether there are rules for the layer's type."""
-    return layer.kind in RULES or layer.kind in SOURCE_KINDS
-
-
 def sources_of(layers: Sequence[LayerSpec], given: InputSpec | None = None) -> list[Source]:
-    """The net's inputs. `given` may name these, and also the tops of layers of unknown type."""
-    sources = find_sources(layers, RULES)
+    """The net's inputs, the main one first: the first with the most axes. A layer of unknown type may bring some.
+
+    `given` may name the tops of data layers, and those of layers of unknown type.
+    """
+    sources: list[Source] = []
+    for layer in layers:
+        if layer.has_rules and layer.kind in SOURCE_KINDS:
+            if layer.bottoms or not layer.tops:
+                raise layer.error("must have at least one top and no bottom")
+            sources += SOURCE_KINDS[layer.kind](layer)
+        elif not layer.bottoms and not layer.has_rules:
+            sources += of_unknown_type(layer)
+    if sources:
+        main = max(sources, key=lambda source: 4 if source.open_ended else len(source.axes))
+        sources.sort(key=lambda source: source is not main)
     if isinstance(given, Mapping):
-        names = [each.blob for each in sources] + [top for each in layers if not is_stock(each) for top in each.tops]
+        names = [top for each in layers if each.kind in SOURCE_KINDS or not each.has_rules for top in each.tops]
         if (name := next((each for each in given if each not in names), None)) is not None:
             raise SettingError(f"input: the net has no input called {name!r}. {suggestion(name, names)}")
-    return sources
+    return with_placeholders(sources, layers)
 
 
-def infer_shapes(layers: Sequence[LayerSpec], sizes: Mapping[str, Shape]) -> list[Node]:
+def infer_shapes(layers: Sequence[LayerSpec], sizes: Mapping[str, Shape], boxes: Boxes = forks.IN_TEST) -> list[Node]:
     """Each layer's shapes in turn, from the `sizes` of the inputs."""
+    rules = RULES | forks.rules(boxes)
     shapes: dict[str, Shape | None] = {}
     nodes = []
     unrolled = len(layers)
     for layer in layers:
-        node = _node(layer, [shapes[name] for name in layer.bottoms], sizes)
+        if layer.has_rules and layer.kind in SOURCE_KINDS:
+            node = _source_node(layer, sizes, boxes)
+        else:
+            rule = rules[layer.kind] if layer.has_rules else None
+            node = _node(layer, rule, [shapes[name] for name in layer.bottoms], sizes)
         for shape in (*node.tops, *node.params):
             if shape:
                 _check_size(layer, shape)
@@ -66,10 +82,14 @@ def infer_shapes(layers: Sequence[LayerSpec], sizes: Mapping[str, Shape]) -> lis
     return nodes
 
 
-def _node(layer: LayerSpec, bottoms: list[Shape | None], sizes: Mapping[str, Shape]) -> Node:
-    if layer.kind in SOURCE_KINDS:
-        return Node(layer, (), tuple(sizes[top] for top in layer.tops))
-    rule = RULES.get(layer.kind)
+def _source_node(layer: LayerSpec, sizes: Mapping[str, Shape], boxes: Boxes) -> Node:
+    implied = dict(zip(layer.tops, forks.data_tops(layer, sizes[layer.tops[0]], boxes), strict=False))
+    return Node(layer, (), tuple(sizes[top] if top in sizes else implied[top] for top in layer.tops))
+
+
+def _node(layer: LayerSpec, rule: Rule | None, bottoms: list[Shape | None], sizes: Mapping[str, Shape]) -> Node:
+    if layer.kind == "Python" and not bottoms and layer.tops and all(top in sizes for top in layer.tops):
+        return Node(layer, (), tuple(sizes[top] for top in layer.tops))  # It fills its tops, as a caller would.
     if rule and not rule.least_bottoms <= len(bottoms) <= rule.most_bottoms:
         bound = (
             f"at least {rule.least_bottoms}" if len(bottoms) < rule.least_bottoms else f"at most {rule.most_bottoms}"

@@ -12,8 +12,9 @@ from netfit.formats.caffe.caffemodel import read_weights
 from netfit.formats.caffe.conversions import CONVERSIONS
 from netfit.formats.caffe.conversions.context import ConversionContext
 from netfit.formats.caffe.graph import Node, infer_shapes, sources_of
-from netfit.formats.caffe.inputs import SOURCE_KINDS, size_inputs
+from netfit.formats.caffe.inputs import size_inputs
 from netfit.formats.caffe.network import LayerSpec, Network
+from netfit.formats.caffe.sources import SOURCE_KINDS
 from netfit.formats.caffe.wiring import active_layers, wire
 from netfit.formats.model import Lowering, Model
 from netfit.formats.onnx.builder import GraphBuilder, Role, Weight, computed, find_weights, random
@@ -65,8 +66,10 @@ def _check_convertible(layer: LayerSpec) -> None:
         return
     if layer.kind == "Accuracy" or layer.kind.endswith("Loss"):
         raise layer.error("is for training and cannot be converted; pass the deploy prototxt, which has none")
-    if layer.kind not in CONVERSIONS:
+    if layer.kind not in CONVERSIONS or not layer.has_rules:
         raise layer.error("cannot be converted to ONNX; cut the net before it, and do that step in your own code")
+    if layer.block("dropout_param").get("sample_weights_test"):
+        raise layer.error("drops values at random in TEST too, so it cannot be converted; remove sample_weights_test")
     if unknown_fields := layer.message.unknown_fields:
         raise layer.error(
             f"cannot be converted, since what {format_names(unknown_fields, 3):.200} does is not known; "

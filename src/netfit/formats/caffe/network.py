@@ -32,6 +32,8 @@ class LayerSpec:
     params: tuple[ParamSpec, ...] = ()
     loss_weights: tuple[float, ...] = ()
     propagate_down: tuple[bool, ...] = ()
+    has_rules: bool = True
+    """False for an unknown type, and for another fork's layer that only shares its name with a known one."""
 
     def param(self, index: int) -> ParamSpec:
         return self.params[index] if index < len(self.params) else ParamSpec()

@@ -166,6 +166,8 @@ class _Parser:
             return self._error("a quotation is stray or not closed on its line; check the quotes")
         if rest[0] in "\u201c\u201d\u2018\u2019":
             return self._error("curly quotes stand where plain ones belong; retype them")
+        if rest[0] == "$":
+            return self._error(f"{rest.split()[0]!r} is a template's variable; put its value in its place")
         if rest[0].isdigit() and self.text[self.position - 1 : self.position] == ",":
             return self._error("a comma stands in a number; write decimals with a point, and lists in [brackets]")
         if block and not closer and rest[0] == "}":

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from netfit.errors import suggestion
-from netfit.formats.caffe import schema
-from netfit.formats.caffe.inputs import SOURCE_KINDS
+from netfit.formats.caffe import forks, schema
 from netfit.formats.caffe.network import OPTIMIZERS, Instance, LayerSpec, Net, Network, ParamSpec, Solver
 from netfit.formats.caffe.prototxt import Message, parse
 from netfit.formats.caffe.shapes import RULES
+from netfit.formats.caffe.sources import SOURCE_KINDS
 from netfit.formats.detect import detect
 from netfit.formats.model import Model
 from netfit.text import TextFile, read_text
@@ -21,8 +22,7 @@ _TRAIN_NET_FIELDS = ("net", "net_param", "train_net", "train_net_param")
 _MOST_TEST_NETS = 32
 
 # V1's enumerated types are the current names in capitals with underscores, but for one (util/upgrade_proto.cpp).
-_KINDS = {kind.lower(): kind for kind in (*RULES, *SOURCE_KINDS)} | {"softmaxloss": "SoftmaxWithLoss"}
-_FORK_KINDS = ("Interp",)
+_KINDS = {kind.lower(): kind for kind in (*RULES, *SOURCE_KINDS, *forks.KINDS)} | {"softmaxloss": "SoftmaxWithLoss"}
 
 
 def read(path: Path) -> Model[Network]:
@@ -70,6 +70,9 @@ def _net(message: Message) -> Net:
             "`layer` and the old `layers` are mixed; they are read in order, but Caffe would refuse the file",
         )
     layers = [_layer(block, old) for block, old in sorted(blocks, key=lambda pair: pair[0].start)]
+    if forked := [each for each in layers if each.has_rules and each.kind in forks.KINDS]:
+        kinds = format_names(dict.fromkeys(each.kind for each in forked), 8)
+        message.document.warn(forked[0].message.start, f"stock Caffe lacks {kinds}; the forks' rules are followed here")
     if "input" in message:  # util/upgrade_proto.cpp UpgradeNetInput
         layers.insert(0, LayerSpec("input", "Input", (), tuple(message.all("input")), message))
     return Net(message, tuple(layers))
@@ -84,8 +87,6 @@ def _layer(block: Message, old: bool) -> LayerSpec:
     kind = _KINDS.get(written.replace("_", "").lower(), written)
     if kind in _KINDS.values() and written != (written.upper() if old else kind):
         block.document.warn(block.start, f"type {written} is read as {kind}, but Caffe would refuse that spelling")
-    if kind in _FORK_KINDS:
-        block.document.warn(block.start, f"{kind} is a fork's layer; it is followed here, but stock Caffe lacks it")
     layer = LayerSpec(
         block.get("name", ""),
         kind,
@@ -100,7 +101,10 @@ def _layer(block: Message, old: bool) -> LayerSpec:
         raise layer.error("has both include and exclude rules; keep one kind")
     if layer.propagate_down and len(layer.propagate_down) != len(layer.bottoms):
         raise layer.error("needs one propagate_down for each bottom, or none")
-    return layer
+    if kind in RULES or (kind in SOURCE_KINDS and kind not in forks.KINDS):
+        return layer
+    forked = forks.recognize(layer)
+    return replace(layer, kind=forked) if forked else replace(layer, has_rules=False)
 
 
 def _params(block: Message, kind: str) -> tuple[ParamSpec, ...]:

@@ -1,7 +1,7 @@
 """The fields that Caffe knows, and the check that gives each parsed value its type.
 
 Names and types follow src/caffe/proto/caffe.proto of BVLC/caffe at 9b89154. Caffe refuses any other field
-(util/io.cpp ReadProtoFromTextFile); here a fork's field is a warning.
+(util/io.cpp ReadProtoFromTextFile); here the fields of the forks in `forks/` are read, and any other is a warning.
 """
 
 from __future__ import annotations
@@ -14,7 +14,11 @@ from typing import Any, NamedTuple
 
 from netfit import limits
 from netfit.errors import suggestion
+from netfit.formats.caffe.fork_fields import FORK_LAYER_BLOCKS, FORK_MESSAGES
 from netfit.formats.caffe.prototxt import STRING, Document, Field, Message
+
+OTHER_DATA_BLOCK = "block of unknown name"
+"""The field under which a layer keeps the batch_size of a block that is otherwise unknown."""
 
 _ENGINE = "DEFAULT|CAFFE|CUDNN engine"
 _FILLERS = "Filler weight_filler bias_filler"
@@ -29,11 +33,11 @@ _LAYER_BLOCKS = {
     "clip_param": "float min max",
     "concat_param": "int axis; uint concat_dim",
     "contrastive_loss_param": "float margin; bool legacy_version",
-    "convolution_param": "uint num_output group pad_h pad_w kernel_h kernel_w stride_h stride_w; int axis;"
+    "convolution_param": "uint num_output group pad_h pad_w kernel_h kernel_w stride_h stride_w +hole; int axis;"
     f"uint* pad kernel_size stride dilation; bool bias_term force_nd_im2col; {_FILLERS}; {_ENGINE}",
     "crop_param": "int axis; uint* offset",
     "data_param": f"{_OLD_TRANSFORM}; uint rand_skip prefetch; LEVELDB|LMDB backend; bool force_encoded_color",
-    "dropout_param": "float dropout_ratio",
+    "dropout_param": "float dropout_ratio; bool +sample_weights_test",
     "dummy_data_param": "Filler* data_filler; Shape* shape; uint* num channels height width",
     "eltwise_param": "PROD|SUM|MAX operation; float* coeff; bool stable_prod_grad",
     "elu_param": "float alpha",
@@ -44,13 +48,13 @@ _LAYER_BLOCKS = {
     "hdf5_output_param": "text file_name",
     "hinge_loss_param": "|L1|L2 norm",
     "image_data_param": f"{_OLD_TRANSFORM}; uint rand_skip new_height new_width; bool shuffle is_color;"
-    "text root_folder",
+    "text root_folder; int ignore_label; NONE|IMAGE|PIXEL label_type",
     "infogain_loss_param": "text source; int axis",
     "inner_product_param": f"uint num_output; bool bias_term transpose; int axis; {_FILLERS}",
     "input_param": "Shape* shape",
-    "+interp_param": "int height width zoom_factor shrink_factor pad_beg pad_end",
     "log_param": "float base scale shift",
-    "loss_param": "int ignore_label; FULL|VALID|BATCH_SIZE|NONE normalization; bool normalize",
+    "loss_param": "int ignore_label; FULL|VALID|BATCH_SIZE|NONE normalization; bool normalize +weight_by_label_freqs;"
+    "float* +class_weighting",
     "lrn_param": f"uint local_size; float alpha beta k; ACROSS_CHANNELS|WITHIN_CHANNEL norm_region; {_ENGINE}",
     "memory_data_param": "uint batch_size channels height width",
     "mvn_param": "bool normalize_variance across_channels; float eps",
@@ -74,14 +78,18 @@ _LAYER_BLOCKS = {
     "threshold_param": "float threshold",
     "tile_param": "int axis tiles",
     "transform_param": "float scale; float* mean_value; uint crop_size; text mean_file;"
-    "bool mirror force_color force_gray",
+    "bool mirror force_color force_gray; uint +crop_h +crop_w +crop_height +crop_width; float* scale_factors;"
+    "Resize resize_param; Opaque noise_param distort_param expand_param emit_constraint",
     "window_data_param": f"{_OLD_TRANSFORM}; float fg_threshold bg_threshold fg_fraction; uint context_pad;"
     "text crop_mode root_folder; bool cache_images",
-}
+} | FORK_LAYER_BLOCKS
 _ANY_LAYER = "text name; text* bottom top; float* loss_weight; Rule* include exclude; Opaque* blobs;" + ";".join(
-    f"{name.lstrip('+')} {name}" for name in _LAYER_BLOCKS
+    f"{name} {name}" for name in _LAYER_BLOCKS
 )
-_MESSAGES = {name.lstrip("+"): fields for name, fields in _LAYER_BLOCKS.items()} | {
+_MESSAGES = {
+    **_LAYER_BLOCKS,
+    **FORK_MESSAGES,
+    "Batched": "uint batch_size",
     "Shape": "int* dim",
     "Filler": "text type; float value min max mean std; int sparse; FAN_IN|FAN_OUT|AVERAGE variance_norm",
     "State": "TRAIN|TEST phase; int level; text* stage",
@@ -96,7 +104,7 @@ _MESSAGES = {name.lstrip("+"): fields for name, fields in _LAYER_BLOCKS.items()}
     "Solver": "text net train_net lr_policy regularization_type snapshot_prefix type; text* test_net weights;"
     "Net net_param train_net_param; Net* test_net_param; State train_state; State* test_state;"
     "int* test_iter stepvalue; int test_interval display average_loss iter_size snapshot device_id;"
-    "word max_iter stepsize random_seed;"
+    "word max_iter stepsize random_seed; text eval_type ap_version; bool show_per_class_result; int* plateau_winsize;"
     "bool test_compute_loss test_initialization snapshot_diff debug_info snapshot_after_train layer_wise_reduce;"
     "float base_lr gamma power momentum weight_decay clip_gradients delta momentum2 rms_decay;"
     "HDF5|BINARYPROTO snapshot_format; CPU|GPU solver_mode; SGD|NESTEROV|ADAGRAD|RMSPROP|ADADELTA|ADAM solver_type",
@@ -137,6 +145,7 @@ def check(message: Message, kind: str) -> None:
         if name not in known:
             _note_unknown(document, written, values[0], kind)
             unknown_fields.append(written)
+            _keep_batch_size(message, values[0])
             continue
         if name != written:
             document.warn(values[0].start, f"{written} is read as {name}, but Caffe would refuse the capitals")
@@ -153,9 +162,18 @@ def check(message: Message, kind: str) -> None:
     message.unknown_fields = tuple(unknown_fields)
 
 
+def _keep_batch_size(layer: Message, unknown: Field) -> None:
+    block = unknown.value
+    if isinstance(block, Message) and "batch_size" in block:
+        block.fields = {"batch_size": block.fields["batch_size"]}
+        check(block, "Batched")
+        layer.fields[OTHER_DATA_BLOCK] = [unknown]
+
+
 def _note_unknown(document: Document, name: str, value: Field, kind: str) -> None:
     known = fields_of(kind)
-    if len(document.warnings) < _MOST_TYPO_CHECKS and not name.endswith("_param"):
+    of_a_fork = name.endswith("_param") or kind in FORK_LAYER_BLOCKS or kind in FORK_MESSAGES
+    if len(document.warnings) < _MOST_TYPO_CHECKS and not of_a_fork:
         warning = _unknown_warning(name)
         if warning not in document.warnings and difflib.get_close_matches(name[:100], known, n=1, cutoff=0.88):
             raise document.error(value.start, f"{name} is not a field that Caffe knows. {suggestion(name, known)}")

@@ -1,4 +1,4 @@
-"""What each type of layer makes of its bottoms. Each rule follows LayerSetUp and Reshape in `x_layer.cpp`."""
+"""What each stock type of layer makes of its bottoms. Rules follow LayerSetUp and Reshape in `x_layer.cpp`."""
 
 from __future__ import annotations
 
@@ -34,43 +34,43 @@ class Rule(NamedTuple):
     """How many of its last tops a layer may leave out."""
 
 
-def _same(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
+def same_shape(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     return LayerShapes(bottoms[:1])
 
 
-def _require(layer: LayerSpec, bottoms: Shapes, holds: bool, wanted: str) -> None:
+def require(layer: LayerSpec, bottoms: Shapes, holds: bool, wanted: str) -> None:
     if not holds:
         shapes = format_names(map(format_shape, bottoms))
         raise layer.error(f"needs {wanted}, but gets {shapes}; check the layer and the input size")
 
 
-def _image(layer: LayerSpec, bottoms: Shapes) -> Shape:
-    _require(layer, bottoms, len(bottoms[0]) == 4, "a bottom with four axes")
+def image_of(layer: LayerSpec, bottoms: Shapes) -> Shape:
+    require(layer, bottoms, len(bottoms[0]) == 4, "a bottom with four axes")
     return bottoms[0]
 
 
-def _positive(layer: LayerSpec, block: str, field: str, default: int = 0) -> int:
+def positive(layer: LayerSpec, block: str, field: str, default: int = 0) -> int:
     value: int = layer.block(block).get(field, default)
     if value < 1:
         raise layer.error(f"needs a {field} of at least 1 in its {block}")
     return value
 
 
-def _with_bias(layer: LayerSpec, block: str, weights: Shape, outputs: int) -> Shapes:
+def with_bias(layer: LayerSpec, block: str, weights: Shape, outputs: int) -> Shapes:
     return (weights, (outputs,)) if layer.block(block).get("bias_term", True) else (weights,)
 
 
-def _convolved(sides: Shape, window: geometry.Window) -> Shape:
+def convolved(sides: Shape, window: geometry.Window) -> Shape:
     spans = (side + 2 * pad - extent for side, pad, extent in zip(sides, window.pad, window.extent, strict=True))
     # C++ division rounds towards zero, so a window slightly too large still gives one output.
     return tuple(int(span / stride) + 1 for span, stride in zip(spans, window.stride, strict=True))
 
 
-def _convolution(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
+def convolution(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     shape = bottoms[0]
-    _require(layer, bottoms, len(set(bottoms)) == 1, "bottoms of one shape")
-    outputs = _positive(layer, "convolution_param", "num_output")
-    group = _positive(layer, "convolution_param", "group", 1)
+    require(layer, bottoms, len(set(bottoms)) == 1, "bottoms of one shape")
+    outputs = positive(layer, "convolution_param", "num_output")
+    group = positive(layer, "convolution_param", "group", 1)
     axis, window = geometry.convolution_window(layer, shape)
     channels, sides = shape[axis], shape[axis + 1 :]
     if channels % group or outputs % group:
@@ -80,27 +80,27 @@ def _convolution(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
         made = tuple(stride * (side - 1) + extent - 2 * pad for side, stride, extent, pad in steps)
         weights, places = (channels, outputs // group, *window.kernel), prod(sides)
     else:
-        made = _convolved(sides, window)
+        made = convolved(sides, window)
         weights, places = (outputs, channels // group, *window.kernel), prod(made)
     flops = 2 * prod(weights) * places * prod(shape[:axis]) * len(bottoms)
     tops = ((*shape[:axis], outputs, *made),) * len(bottoms)
-    return LayerShapes(tops, _with_bias(layer, "convolution_param", weights, outputs), flops)
+    return LayerShapes(tops, with_bias(layer, "convolution_param", weights, outputs), flops)
 
 
 def _im2col(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     shape = bottoms[0]
     axis, window = geometry.convolution_window(layer, shape)
-    return LayerShapes(((*shape[:axis], shape[axis] * prod(window.kernel), *_convolved(shape[axis + 1 :], window)),))
+    return LayerShapes(((*shape[:axis], shape[axis] * prod(window.kernel), *convolved(shape[axis + 1 :], window)),))
 
 
 def _pooling(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
-    shape = _image(layer, bottoms)
+    shape = image_of(layer, bottoms)
     top = (*shape[:2], *geometry.pooled_size(layer, shape[2:], geometry.pooling_window(layer, shape)))
     return LayerShapes((top, top) if layer.block("pooling_param").get("pool", "MAX") == "MAX" else (top,))
 
 
 def _spp(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
-    shape = _image(layer, bottoms)
+    shape = image_of(layer, bottoms)
     levels = [geometry.pooled_size(layer, shape[2:], window) for window in geometry.pyramid_windows(layer, shape)]
     return LayerShapes(((*shape[:2], 1, 1) if len(levels) == 1 else (shape[0], shape[1] * sum(map(prod, levels))),))
 
@@ -108,34 +108,34 @@ def _spp(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
 def _lrn(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     if layer.block("lrn_param").get("local_size", 5) % 2 == 0:
         raise layer.error("needs an odd local_size")
-    return LayerShapes((_image(layer, bottoms),))
+    return LayerShapes((image_of(layer, bottoms),))
 
 
 def _mvn(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
-    _require(layer, bottoms, len(bottoms[0]) <= 4, "a bottom with at most four axes")
+    require(layer, bottoms, len(bottoms[0]) <= 4, "a bottom with at most four axes")
     return LayerShapes(((*bottoms[0], 1, 1, 1, 1)[:4],))
 
 
 def _inner_product(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     shape, block = bottoms[0], layer.block("inner_product_param")
-    outputs, axis = _positive(layer, "inner_product_param", "num_output"), axis_of(layer, shape, block.get("axis", 1))
+    outputs, axis = positive(layer, "inner_product_param", "num_output"), axis_of(layer, shape, block.get("axis", 1))
     weights = (prod(shape[axis:]), outputs) if block.get("transpose") else (outputs, prod(shape[axis:]))
-    params = _with_bias(layer, "inner_product_param", weights, outputs)
+    params = with_bias(layer, "inner_product_param", weights, outputs)
     return LayerShapes(((*shape[:axis], outputs),), params, 2 * prod(shape) * outputs)
 
 
 def _embed(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
-    words, outputs = _positive(layer, "embed_param", "input_dim"), _positive(layer, "embed_param", "num_output")
-    return LayerShapes(((*bottoms[0], outputs),), _with_bias(layer, "embed_param", (words, outputs), outputs))
+    words, outputs = positive(layer, "embed_param", "input_dim"), positive(layer, "embed_param", "num_output")
+    return LayerShapes(((*bottoms[0], outputs),), with_bias(layer, "embed_param", (words, outputs), outputs))
 
 
 def _batch_norm(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
-    _require(layer, bottoms, len(bottoms[0]) > 1, "a bottom with channels")
+    require(layer, bottoms, len(bottoms[0]) > 1, "a bottom with channels")
     return LayerShapes(bottoms, (bottoms[0][1:2], bottoms[0][1:2], (1,)))
 
 
 def _prelu(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
-    _require(layer, bottoms, len(bottoms[0]) > 1, "a bottom with channels")
+    require(layer, bottoms, len(bottoms[0]) > 1, "a bottom with channels")
     return LayerShapes(bottoms, (() if layer.block("prelu_param").get("channel_shared") else bottoms[0][1:2],))
 
 
@@ -151,7 +151,7 @@ def _softmax(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
 
 
 def _eltwise(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
-    _require(layer, bottoms, len(set(bottoms)) == 1, "bottoms of one shape")
+    require(layer, bottoms, len(set(bottoms)) == 1, "bottoms of one shape")
     block = layer.block("eltwise_param")
     if "coeff" in block and (len(block.all("coeff")) != len(bottoms) or block.get("operation") == "PROD"):
         raise layer.error("takes coeff only for a SUM, and then one for each bottom")
@@ -165,7 +165,7 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 def _concat(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     axis = geometry.joining_axis(layer, bottoms[0])
     alike = len({(len(shape), _resized(shape, axis, 0)) for shape in bottoms}) == 1
-    _require(layer, bottoms, alike, f"bottoms that differ only on axis {axis}")
+    require(layer, bottoms, alike, f"bottoms that differ only on axis {axis}")
     return LayerShapes((_resized(bottoms[0], axis, sum(shape[axis] for shape in bottoms)),))
 
 
@@ -173,27 +173,27 @@ def _slice(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     axis, parts = geometry.joining_axis(layer, bottoms[0]), max(len(layer.tops), 1)
     size, points = bottoms[0][axis], layer.block("slice_param").all("slice_point")
     sizes = [end - start for start, end in pairwise([0, *points, size])] if points else [size // parts] * parts
-    _require(layer, bottoms, sum(sizes) == size and min(sizes) > 0, f"axis {axis} to divide among its tops")
+    require(layer, bottoms, sum(sizes) == size and min(sizes) > 0, f"axis {axis} to divide among its tops")
     return LayerShapes(tuple(_resized(bottoms[0], axis, part) for part in sizes))
 
 
 def _tile(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     axis = axis_of(layer, bottoms[0], layer.block("tile_param").get("axis", 1))
-    return LayerShapes((_resized(bottoms[0], axis, bottoms[0][axis] * _positive(layer, "tile_param", "tiles")),))
+    return LayerShapes((_resized(bottoms[0], axis, bottoms[0][axis] * positive(layer, "tile_param", "tiles")),))
 
 
 def _crop(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     shape, like = bottoms
     axis, offsets = geometry.crop_offsets(layer, shape)
     inside = all(start + size <= whole for start, size, whole in zip(offsets, like[axis:], shape[axis:], strict=False))
-    _require(layer, bottoms, inside and len(like) >= len(shape), "a second bottom that fits in the first at the offset")
+    require(layer, bottoms, inside and len(like) >= len(shape), "a second bottom that fits in the first at the offset")
     return LayerShapes((shape[:axis] + like[axis : len(shape)],))
 
 
 def _flatten(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     shape, block = bottoms[0], layer.block("flatten_param")
     start, end = axis_of(layer, shape, block.get("axis", 1)), axis_of(layer, shape, block.get("end_axis", -1)) + 1
-    _require(layer, bottoms, start <= end, "an end_axis that is not before its axis")
+    require(layer, bottoms, start <= end, "an end_axis that is not before its axis")
     return LayerShapes(((*shape[:start], prod(shape[start:end]), *shape[end:]),))
 
 
@@ -203,11 +203,11 @@ def _reshape(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     start += len(shape) + 1 if start < 0 else 0
     end = len(shape) if count == -1 else start + count
     sound = 0 <= start <= end <= len(shape) and 0 not in dims[len(shape) - start :] and len(dims) <= limits.RANK
-    _require(layer, bottoms, sound and [dim for dim in dims if dim < 0] in ([], [-1]), "valid axes and at most one -1")
+    require(layer, bottoms, sound and [dim for dim in dims if dim < 0] in ([], [-1]), "valid axes and at most one -1")
     sizes = [*shape[:start], *(dim or shape[start + index] for index, dim in enumerate(dims)), *shape[end:]]
     if -1 in sizes:
         sizes[sizes.index(-1)] = prod(shape) // -prod(sizes)
-    _require(layer, bottoms, prod(sizes) == prod(shape), f"a bottom that can be reshaped to {format_shape(dims)}")
+    require(layer, bottoms, prod(sizes) == prod(shape), f"a bottom that can be reshaped to {format_shape(dims)}")
     return LayerShapes((tuple(sizes),))
 
 
@@ -217,22 +217,22 @@ def _reduction(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
 
 def _argmax(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     shape, block = bottoms[0], layer.block("argmax_param")
-    best = _positive(layer, "argmax_param", "top_k", 1)
+    best = positive(layer, "argmax_param", "top_k", 1)
     axis = axis_of(layer, shape, block.get("axis", 0))
-    _require(layer, bottoms, best <= (shape[axis] if "axis" in block else prod(shape[1:])), f"at least {best} values")
+    require(layer, bottoms, best <= (shape[axis] if "axis" in block else prod(shape[1:])), f"at least {best} values")
     if "axis" in block:
         return LayerShapes((_resized(shape, axis, best),))
     return LayerShapes(((shape[0], 2 if block.get("out_max_val") else 1, best, *(1 for _ in shape[3:])),))
 
 
 def _batch_reindex(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
-    _require(layer, bottoms, len(bottoms[1]) == 1 and bool(bottoms[0]), "a batch and a list of indices")
+    require(layer, bottoms, len(bottoms[1]) == 1 and bool(bottoms[0]), "a batch and a list of indices")
     return LayerShapes((bottoms[1] + bottoms[0][1:],))
 
 
 def _filter(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     """The tops are as large as they can be: every item passes."""
-    _require(layer, bottoms, {shape[:1] for shape in bottoms} == {(prod(bottoms[-1]),)}, "one selector for each item")
+    require(layer, bottoms, {shape[:1] for shape in bottoms} == {(prod(bottoms[-1]),)}, "one selector for each item")
     return LayerShapes(bottoms[:-1])
 
 
@@ -243,29 +243,29 @@ def _parameter(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
 
 def _loss(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     scores, targets = bottoms[:2]
-    _require(layer, bottoms, bool(scores) and scores[:1] == targets[:1], "bottoms with the same batch")
+    require(layer, bottoms, bool(scores) and scores[:1] == targets[:1], "bottoms with the same batch")
     if layer.kind in ("EuclideanLoss", "SigmoidCrossEntropyLoss", "ContrastiveLoss"):
-        _require(layer, bottoms, prod(scores) == prod(targets), "two bottoms of the same size")
+        require(layer, bottoms, prod(scores) == prod(targets), "two bottoms of the same size")
     return LayerShapes(((),))
 
 
 def _classification(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     scores, labels = bottoms[:2]
     classes = scores[geometry.class_axis(layer, scores)]
-    _require(layer, bottoms, prod(scores) == classes * prod(labels), "one label for each prediction")
+    require(layer, bottoms, prod(scores) == classes * prod(labels), "one label for each prediction")
     return LayerShapes(((), (classes,) if layer.kind == "Accuracy" else scores))
 
 
 def _recurrent(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
-    hidden = _positive(layer, "recurrent_param", "num_output")
+    hidden = positive(layer, "recurrent_param", "num_output")
     states = 2 if layer.kind == "LSTM" else 1
     exposed = states if layer.block("recurrent_param").get("expose_hidden") else 0
     inputs, statics = bottoms[0], bottoms[2 : len(bottoms) - exposed]
-    _require(layer, bottoms, len(inputs) > 2 and bottoms[1] == inputs[:2], "TxNx... inputs and TxN indicators")
+    require(layer, bottoms, len(inputs) > 2 and bottoms[1] == inputs[:2], "TxNx... inputs and TxN indicators")
     state = (1, inputs[1], hidden)
     sound = len(bottoms) - exposed in (2, 3) and all(len(each) > 1 and each[0] == inputs[1] for each in statics)
     sound = sound and all(each == state for each in bottoms[len(bottoms) - exposed :])
-    _require(layer, bottoms, sound, "at most one static input for each stream, then any exposed states")
+    require(layer, bottoms, sound, "at most one static input for each stream, then any exposed states")
     gates = 4 * hidden if layer.kind == "LSTM" else hidden
     stepped = [(gates, hidden)] if layer.kind == "LSTM" else [(hidden, hidden), (hidden, hidden), (hidden,)]
     params = ((gates, prod(inputs[2:])), (gates,), *((gates, prod(each[1:])) for each in statics), *stepped)
@@ -276,29 +276,14 @@ def _recurrent(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
 def _lstm_unit(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
     cell = bottoms[0]
     sound = len(cell) == 3 and bottoms[1:] == ((*cell[:2], 4 * cell[2]), cell[:2])
-    _require(layer, bottoms, sound, "a 1xNxD cell, 1xNx4D gates and 1xN indicators")
+    require(layer, bottoms, sound, "a 1xNxD cell, 1xNx4D gates and 1xN indicators")
     return LayerShapes((cell, cell))
-
-
-def _interp(layer: LayerSpec, bottoms: Shapes) -> LayerShapes:
-    """Follows interp_layer.cpp Reshape of the DeepLab v2 and PSPNet forks; some take the size of a second bottom."""
-    shape, block = _image(layer, bottoms), layer.block("interp_param")
-    factors = ("zoom_factor" in block) + ("shrink_factor" in block)
-    if factors == 1 or (factors and "height" not in block):
-        zoom, shrink = (_positive(layer, "interp_param", name, 1) for name in ("zoom_factor", "shrink_factor"))
-        margin = block.get("pad_beg", 0) + block.get("pad_end", 0)
-        sides = tuple((side + margin - 1) // shrink * zoom + 1 for side in shape[2:])
-    elif len(bottoms) > 1:
-        sides = _image(layer, bottoms[1:])[2:]
-    else:
-        sides = _positive(layer, "interp_param", "height"), _positive(layer, "interp_param", "width")
-    return LayerShapes((shape[:2] + sides,))
 
 
 _ELEMENTWISE = ("AbsVal", "BNLL", "Clip", "Dropout", "ELU", "Exp", "Log", "Power", "ReLU", "Sigmoid", "Swish", "TanH")
 _PLAIN_LOSSES = ("EuclideanLoss", "HingeLoss", "MultinomialLogisticLoss", "SigmoidCrossEntropyLoss")
 
-RULES: dict[str, Rule] = dict.fromkeys((*_ELEMENTWISE, "Threshold"), Rule(_same)) | {
+RULES: dict[str, Rule] = dict.fromkeys((*_ELEMENTWISE, "Threshold"), Rule(same_shape)) | {
     **dict.fromkeys(_PLAIN_LOSSES, Rule(_loss, 2, 2, spare_tops=1)),
     "Accuracy": Rule(_classification, 2, 2, spare_tops=1),
     "ArgMax": Rule(_argmax),
@@ -307,9 +292,9 @@ RULES: dict[str, Rule] = dict.fromkeys((*_ELEMENTWISE, "Threshold"), Rule(_same)
     "Bias": Rule(_scale_or_bias, 1, 2),
     "Concat": Rule(_concat, 1, _ANY),
     "ContrastiveLoss": Rule(_loss, 3, 3, spare_tops=1),
-    "Convolution": Rule(_convolution, 1, _ANY),
+    "Convolution": Rule(convolution, 1, _ANY),
     "Crop": Rule(_crop, 2, 2),
-    "Deconvolution": Rule(_convolution, 1, _ANY),
+    "Deconvolution": Rule(convolution, 1, _ANY),
     "Eltwise": Rule(_eltwise, 2, _ANY),
     "Embed": Rule(_embed),
     "Filter": Rule(_filter, 2, _ANY),
@@ -318,7 +303,6 @@ RULES: dict[str, Rule] = dict.fromkeys((*_ELEMENTWISE, "Threshold"), Rule(_same)
     "Im2col": Rule(_im2col),
     "InfogainLoss": Rule(_classification, 2, 3, spare_tops=2),
     "InnerProduct": Rule(_inner_product),
-    "Interp": Rule(_interp, 1, 2),
     "LRN": Rule(_lrn),
     "LSTM": Rule(_recurrent, 2, 5),
     "LSTMUnit": Rule(_lstm_unit, 3, 3),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from netfit.memory import Buffer, Category, Phase, Timeline
 from netfit.runtimes import Finding, Layer
 from netfit.runtimes.caffe.blobs import BufferRole
+from netfit.runtimes.caffe.layers import PREFETCHING_KINDS
 from netfit.runtimes.caffe.options import CaffeSettings
 from netfit.runtimes.caffe.sizing import CROPS
 from netfit.units import format_names, format_size
@@ -28,6 +29,8 @@ class ReplaySummary(NamedTuple):
     """The rows after these belong to a solver's TEST nets."""
     logged_bytes: int
     handles: Counter[int | None]
+    first_test: int | None
+    """The iteration at which the TEST nets first run, if they do."""
 
 
 def explain(summary: ReplaySummary, timeline: Timeline) -> list[Finding]:
@@ -105,7 +108,9 @@ def _buffers(summary: ReplaySummary, held: Sequence[Buffer]) -> Iterator[Finding
 
     size = _total(held, BufferRole.PREFETCHED)
     message = f"Data layers hold {format_size(size)} of batches that are waiting their turn."
-    yield Finding("prefetch", message, size, "Lower prefetch in data_param; at 1, each pass waits for its data.")
+    adjustable = any(row.kind in PREFETCHING_KINDS for row in summary.rows)  # A fork's count is compiled in.
+    advice = "Lower prefetch in data_param; at 1, each pass waits for its data." if adjustable else ""
+    yield Finding("prefetch", message, size, advice)
 
 
 def _handles(summary: ReplaySummary, held: Sequence[Buffer]) -> Iterator[Finding]:
@@ -116,13 +121,15 @@ def _handles(summary: ReplaySummary, held: Sequence[Buffer]) -> Iterator[Finding
         f"convolution has three of each for each group. The most belong to {_largest(summary, held, *roles)}."
     )
     grouped = max(summary.handles.values(), default=0) > _HANDLES_PER_GROUP
-    advice = "On the convolutions with groups, engine: CAFFE trades them for a column buffer." if grouped else ""
-    yield Finding("cudnn-handles", message, size, advice)
+    advice = "On the convolutions with groups, engine: CAFFE trades them for a column buffer."
+    yield Finding("cudnn-handles", message, size, advice if grouped else "")
 
 
 def _solver(summary: ReplaySummary, held: Sequence[Buffer]) -> Iterator[Finding]:
     size = sum(buffer.size for buffer in held if buffer.layer is not None and buffer.layer >= summary.main_rows)
     message = f"The solver's TEST net keeps {format_size(size)} of its own beside the net being trained."
+    if summary.first_test:
+        message += f" It first runs at iteration {summary.first_test:,}, so training may start and fail there."
     advice = (
         "Lower its batch_size and raise test_iter to match; results stay the same."
         if (summary.settings.options.test_batch or 1) > 1

@@ -9,27 +9,30 @@ from netfit import limits
 from netfit.errors import NetfitError
 from netfit.formats.caffe import Network, geometry
 from netfit.formats.caffe.graph import Node
-from netfit.formats.caffe.inputs import Source
+from netfit.formats.caffe.sources import Source
 from netfit.runtimes import Changes, Harm, Knob, Scale, Step
+from netfit.runtimes.caffe.notes import resized_parameters, too_large
 from netfit.runtimes.caffe.options import CaffeSettings
-from netfit.runtimes.caffe.replay import resized_parameters, too_large
 from netfit.runtimes.caffe.running import state_copies
-from netfit.runtimes.caffe.sizing import SizedNet, main_net, tested_nets
+from netfit.runtimes.caffe.sizing import SizedNet, cudnn_groups, main_net, tested_nets
 from netfit.runtimes.knobs import divisors, thinned
 from netfit.shapes import Shape
 from netfit.units import format_names, format_shape
 
 _MOST_STEPS = 32
 _MOST_SIZES = 256
+_FEWEST_ROIS = 32
 
 
 def knobs(network: Network, settings: CaffeSettings) -> list[Knob]:
     main = main_net(network, settings)
     nodes = main.nodes()
     found = [
+        _engine_knob(network, settings, main),
         _test_batch_knob(network, settings),
         _batch_knob(network, settings, nodes),
         _optimizer_knob(settings),
+        _rois_knob(network, settings),
         _input_knob(network, settings, main, nodes),
     ]
     return [knob for knob in found if knob.steps]
@@ -84,6 +87,8 @@ def _batch_knob(network: Network, settings: CaffeSettings, nodes: Sequence[Node]
     batch = settings.batch or 1
     if any(node.layer.kind in ("LSTM", "RNN") for node in nodes):
         return Knob("batch", batch, ())  # the first axis is time
+    if any(node.layer.kind == "RoIDataLayer" for node in nodes):
+        return Knob("batch", batch, ())  # its samples are regions
     if settings.training:
         steps = list(_accumulating_steps(batch, batch * (settings.options.iter_size or 1), nodes))
     else:
@@ -98,7 +103,8 @@ def _batch_knob(network: Network, settings: CaffeSettings, nodes: Sequence[Node]
 
 def _accumulating_steps(batch: int, effective: int, nodes: Sequence[Node]) -> Iterator[Step]:
     normalizes = any(
-        node.layer.kind == "BatchNorm" and not node.layer.block("batch_norm_param").get("use_global_stats")
+        (node.layer.kind == "BatchNorm" and not node.layer.block("batch_norm_param").get("use_global_stats"))
+        or (node.layer.kind == "BN" and not node.layer.block("bn_param").get("frozen"))
         for node in nodes
     )
     for size in _smaller_batches(effective, batch):
@@ -117,6 +123,23 @@ def _test_batch_knob(network: Network, settings: CaffeSettings) -> Knob:
         if _built(network, settings, {"test_batch": size})
     ]
     return Knob("test_batch", batch, steps, ordered=True)
+
+
+def _engine_knob(network: Network, settings: CaffeSettings, main: SizedNet) -> Knob:
+    present = settings.options.engine or "DEFAULT"
+    helps = (
+        settings.options.cudnn and present != "CAFFE" and cudnn_groups([main, *tested_nets(network, settings, main)])
+    )
+    step = Step("CAFFE", {"engine": "CAFFE"}, Harm.TIME, "may be slower: convolutions with groups run without cuDNN")
+    return Knob("engine", present, [step] if helps else [])
+
+
+def _rois_knob(network: Network, settings: CaffeSettings) -> Knob:
+    rois = settings.options.rois or 0
+    cost = "each image teaches less: {} regions" if settings.training else "may miss objects: {} proposals"
+    counts = [rois >> halvings for halvings in range(1, rois.bit_length()) if rois >> halvings >= _FEWEST_ROIS]
+    steps = [Step(each, {"rois": each}, Harm.RECIPE, f"{cost.format(each)} instead of {rois}") for each in counts]
+    return Knob("rois", rois, [step for step in steps if _built(network, settings, step.changes)], ordered=True)
 
 
 def _optimizer_knob(settings: CaffeSettings) -> Knob:
@@ -142,6 +165,8 @@ def _input_knob(network: Network, settings: CaffeSettings, main: SizedNet, nodes
 
 
 def _states_sides(source: Source, sides: Shape) -> bool:
+    if source.layer.kind in ("Python", "RoIDataLayer") or source.placeholder:
+        return True  # The user's own code sets them.
     if len(source.axes) < 4 or None in source.sizes[-2:]:
         return False
     return source.axes[-1] != source.axes[-2] or sides[0] == sides[1]  # one crop_size sets both
@@ -187,8 +212,10 @@ def _stride(nodes: Sequence[Node]) -> int:
         stride = max((strides[name] for name in layer.bottoms), default=1)
         if bottoms and layer.kind == "Pooling":
             stride *= max(geometry.pooling_window(layer, bottoms[0]).stride)
-        elif bottoms and layer.kind in ("Convolution", "Deconvolution"):
+        elif bottoms and layer.kind in ("Convolution", "ConvolutionDepthwise", "DepthwiseConvolution", "Deconvolution"):
             own = max(geometry.convolution_window(layer, bottoms[0])[1].stride, default=1)
-            stride = stride * own if layer.kind == "Convolution" else max(stride // own, 1)
+            stride = max(stride // own, 1) if layer.kind == "Deconvolution" else stride * own
+        elif layer.kind == "Upsample":
+            stride = max(stride // (layer.block("upsample_param").get("scale") or 2), 1)
         strides.update(dict.fromkeys(layer.tops, min(stride & -stride, 1 << 16)))
     return max(strides.values(), default=1)

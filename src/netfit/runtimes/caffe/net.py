@@ -7,7 +7,7 @@ from itertools import zip_longest
 from math import prod
 
 from netfit.formats.caffe.graph import Node
-from netfit.formats.caffe.inputs import SOURCE_KINDS
+from netfit.formats.caffe.sources import SOURCE_KINDS
 from netfit.memory import Category
 from netfit.runtimes.caffe.blobs import Blob, BufferRole
 from netfit.runtimes.caffe.layers import Context, Layer, layer_class
@@ -31,7 +31,9 @@ class Net:
 
     def _append(self, context: Context, node: Node, index: int | None) -> None:
         spec = node.layer
-        role = BufferRole.INPUT if spec.kind in SOURCE_KINDS else BufferRole.OUTPUT
+        role = (
+            BufferRole.INPUT if spec.kind in SOURCE_KINDS or not (spec.bottoms or spec.has_rules) else BufferRole.OUTPUT
+        )
         tops = []
         for name, shape in zip_longest(spec.tops, node.tops):
             if name is None or name not in self.blobs:

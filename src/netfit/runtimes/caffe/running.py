@@ -44,6 +44,18 @@ def _begin(memory: Memory, phase: Phase) -> None:
         memory.scratch_pool = OUTSIDE
 
 
+def first_test(solver: Message) -> int | None:
+    """The iteration at which the TEST nets first run; None if training ends before it (solver.cpp Step and Solve).
+
+    Without a max_iter, a script does the stepping, and may go on for any time.
+    """
+    if solver.get("test_initialization", True):
+        return 0
+    interval: int = solver.get("test_interval", 0)
+    last = solver.get("max_iter", "")
+    return None if last.isdecimal() and len(last) < 11 and 0 < int(last) < interval else interval
+
+
 class Solver:
     """Follows solver.cpp Step. `settings` is the solver file's content, empty if there is none."""
 
@@ -67,9 +79,9 @@ class Solver:
 
     def run(self) -> None:
         _begin(self.memory, Phase.FIRST_RUN)
-        self._step(testing=self.settings.get("test_initialization", True))
+        self._step(testing=first_test(self.settings) == 0)
         _begin(self.memory, Phase.STEADY)
-        self._step(testing=True)
+        self._step(testing=first_test(self.settings) is not None)
         if self.settings.get("snapshot") or "snapshot_prefix" in self.settings:
             self._snapshot()
 
@@ -77,9 +89,10 @@ class Solver:
         params = [layer.params[slot] for layer, slot in self.net.owned]
         for param in params:  # net.cpp ClearParamDiffs: frozen ones too
             param.diff.touch()
-        for test in self.tests if testing else ():
-            test.share_trained_layers(self.net)
-            test.run()
+        for test, passes in zip(self.tests, self.settings.all("test_iter"), strict=True):
+            if testing and passes > 0:
+                test.share_trained_layers(self.net)
+                test.run()
         self.net.run()
         self.net.backward()
         for buffer in (*self.state, *(param.data for param in params)):

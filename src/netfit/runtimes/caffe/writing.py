@@ -8,25 +8,41 @@ from pathlib import Path
 from netfit.errors import SettingError
 from netfit.formats.caffe import Network
 from netfit.formats.caffe.editing import Edit, edited, nested_edit, quoted
-from netfit.formats.caffe.inputs import Axis, Source
+from netfit.formats.caffe.forks import IN_TEST, python_layers, rcnn
 from netfit.formats.caffe.network import OPTIMIZERS, Solver
+from netfit.formats.caffe.prototxt import Message
 from netfit.formats.caffe.reader import find_net_file
+from netfit.formats.caffe.sources import Axis, Source
+from netfit.formats.caffe.wiring import wire
 from netfit.runtimes.caffe.layers import PREFETCHING_KINDS
 from netfit.runtimes.caffe.layers.data import DEFAULT_PREFETCH
 from netfit.runtimes.caffe.options import CaffeSettings
-from netfit.runtimes.caffe.sizing import SizedNet, main_net, tested_nets
+from netfit.runtimes.caffe.sizing import SizedNet, cudnn_groups, main_net, tested_nets
 from netfit.shapes import Shape
-from netfit.units import format_shape
+from netfit.units import format_names, format_shape
 
 _AXES = ("batch", "channels", "height", "width")
+_RCNN_DEFAULTS = {
+    **{f"{phase}.SCALES": f"[{rcnn.LARGEST_IMAGE[0]}]" for phase in ("TRAIN", "TEST")},
+    **{f"{phase}.MAX_SIZE": str(rcnn.LARGEST_IMAGE[1]) for phase in ("TRAIN", "TEST")},
+    "TRAIN.IMS_PER_BATCH": "2",
+    "TRAIN.BATCH_SIZE": str(IN_TEST.sampled),
+    "TEST.RPN_POST_NMS_TOP_N": str(IN_TEST.proposed),
+}
 
 
 def rewrite(network: Network, settings: CaffeSettings, target: Path) -> dict[Path, bytes]:
-    """The net at `target`; or the solver there, and beside it each net that changed or would not be found."""
+    """The net at `target`; or the solver there, and beside it each net that changed or would not be found.
+
+    What py-faster-rcnn keeps in its configuration goes in a .yml beside them.
+    """
     edits, solver = _edits(network, settings), network.solver
-    if solver is None:
-        return {target: edited(network.net.message.document, edits, target)}
     files = {}
+    if keys := _rcnn_keys(main_net(network, settings), settings).items() - _RCNN_DEFAULTS.items():
+        lines = [_phase(settings) + ":", *(f"  {key.partition('.')[2]}: {value}" for key, value in sorted(keys))]
+        files[target.with_name(f"{target.stem}_config.yml")] = "".join(f"{line}\n" for line in lines).encode()
+    if solver is None:
+        return {target: edited(network.net.message.document, edits, target), **files}
     for number, (written, net) in enumerate(solver.files.items()):
         document, found = net.message.document, find_net_file(written, target)
         if found and found.samefile(document.file.name) and all(edit.block.document is not document for edit in edits):
@@ -44,6 +60,11 @@ def instructions(network: Network, before: CaffeSettings, after: CaffeSettings) 
     lines = list(_shape_lines(old, new, ""))
     for pair in zip(tested_nets(network, before, old), tested_nets(network, after, new), strict=False):
         lines += _shape_lines(*pair, "TEST ")
+    keys = _rcnn_keys(new, after).items() - _rcnn_keys(old, before).items()
+    lines += [f"{key}: {value}  # in py-faster-rcnn's configuration" for key, value in sorted(keys)]
+    if after.options.engine == "CAFFE" != before.options.engine:
+        names = dict.fromkeys(layer.name for layer in cudnn_groups([new, *tested_nets(network, after, new)]))
+        lines.append(f"engine: CAFFE  # in the convolution_param of {format_names(names, 3)}")
     if after.training:
         if after.options.iter_size != before.options.iter_size:
             lines.append(f"iter_size: {after.options.iter_size}  # in the solver")
@@ -56,14 +77,36 @@ def instructions(network: Network, before: CaffeSettings, after: CaffeSettings) 
     return list(dict.fromkeys(lines))
 
 
+def _phase(settings: CaffeSettings) -> str:
+    return "TRAIN" if settings.training else "TEST"
+
+
+def _rcnn_keys(net: SizedNet, settings: CaffeSettings) -> dict[str, str]:
+    """These settings as py-faster-rcnn's configuration names them; nothing for another net."""
+    layers = [layer for layer in wire(net.instance) if layer.has_rules and layer.kind in rcnn.PYTHON_LAYERS]
+    image = next(iter(net.sizes.values()), ())
+    if not layers or len(image) != len(_AXES):
+        return {}
+    keys = {"SCALES": f"[{min(image[2:])}]", "MAX_SIZE": str(max(image[2:]))}
+    if settings.options.rois:
+        keys["BATCH_SIZE" if settings.training else "RPN_POST_NMS_TOP_N"] = str(settings.options.rois)
+    if any(map(rcnn.brings_regions, layers)):
+        keys["IMS_PER_BATCH"] = str(image[0])
+    return {f"{_phase(settings)}.{key}": value for key, value in keys.items()}
+
+
 def _shape_lines(old: SizedNet, new: SizedNet, phase: str) -> Iterator[str]:
-    for source in new.sources:
+    for source in (each for each in new.sources if each.layer.kind != "RoIDataLayer"):
         before, after = old.sizes.get(source.blob, ()), new.sizes.get(source.blob, ())
         changed = [axis for axis, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]]
         for axis in changed:
             field = source.axes[axis].field if axis < len(source.axes) else ""
-            if not field:
+            if field == "param_str" or not (field or axis):
+                yield f"# make the batch of the {phase}layer {source.layer.name} {after[0]}"
+            elif not field:
                 yield f"# make the data for {source.blob} {format_shape(after[1:])}"
+            elif source.placeholder and axis > 1:
+                yield f"# reshape {source.blob} to at most {format_shape(after)} in your program"
             elif field in ("dim", "input_dim"):
                 role = _AXES[axis] if len(after) == len(_AXES) or not axis else f"axis {axis}"
                 yield f"{field}: {after[axis]}  # the {role} of input {source.blob}"
@@ -80,7 +123,9 @@ def _edits(network: Network, settings: CaffeSettings) -> list[Edit]:
     main = main_net(network, settings)
     nets = [main, *tested_nets(network, settings, main)]
     sized = [(source, net.sizes[source.blob]) for net in nets for source in net.sources if source.blob in net.sizes]
-    edits = _shape_edits(sized)
+    edits = _shape_edits([pair for pair in sized if pair[0].layer.kind != "RoIDataLayer"])
+    if settings.options.engine == "CAFFE":
+        edits += [Edit(layer.block("convolution_param"), "engine", "CAFFE") for layer in cudnn_groups(nets)]
     if depth := settings.options.prefetch:
         edits += _prefetch_edits([source for source, _ in sized], depth)
     if network.solver:
@@ -105,10 +150,16 @@ def _shape_edits(sized: Sequence[tuple[Source, Shape]]) -> list[Edit]:
                     "choose an input that the layer can state"
                 )
     return [
-        Edit(axis.block, axis.field, str(size), axis.occurrence)
+        Edit(axis.block, axis.field, _as_written(axis.block, axis.field, size), axis.occurrence)
         for axis, size in wanted.items()
         if axis.block is not None and size != axis.size
     ]
+
+
+def _as_written(block: Message, field: str, size: int) -> str:
+    if field != "param_str":
+        return str(size)
+    return quoted(python_layers.with_argument(block.get(field), "batch_size", size))
 
 
 def _prefetch_edits(sources: Sequence[Source], depth: int) -> Iterator[Edit]:

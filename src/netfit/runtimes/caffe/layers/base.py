@@ -19,6 +19,8 @@ class Context(NamedTuple):
     training: bool
     prefetch: int | None = None
     """Batches that each data layer holds, in place of the file's figure."""
+    groups_without_cudnn: bool = False
+    """Convolutions with groups have engine: CAFFE, whatever the file says."""
 
 
 class Layer:
@@ -112,6 +114,28 @@ class Activation(Layer):
 
 class OnHost(Layer):
     host_only = True
+
+
+class ForwardOnHost(OnHost):
+    """It has nothing to do going backward."""
+
+    def backward(self) -> None:
+        pass
+
+
+class Unknown(Layer):
+    """A layer without rules, or after one. It may run on the host, pass no gradient, or only rename a bottom."""
+
+    def forward(self) -> None:
+        for top in self.tops:
+            twin = next((each for each in self.bottoms if each.data.size == top.data.size), None)
+            if twin and top not in self.bottoms:
+                top.share(twin)
+            elif not self.bottoms:
+                top.data.touch_host()
+
+    def backward(self) -> None:
+        pass
 
 
 class AlwaysPropagating(Layer):

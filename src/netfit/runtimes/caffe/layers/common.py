@@ -18,7 +18,8 @@ class InnerProduct(Layer):
 
 class Dropout(Layer):
     def set_up(self) -> None:
-        if self.context.training or not self.memory.gpu:  # dropout_layer.cpp takes the mask before it asks the phase
+        drops = self.context.training or self.spec.block("dropout_param").get("sample_weights_test")
+        if drops or not self.memory.gpu:  # dropout_layer.cpp takes the mask before it asks the phase
             self.kept = [self.saved(self.count, BufferRole.DROPOUT_MASK)]
 
 

@@ -9,6 +9,8 @@ from netfit.runtimes.caffe.blobs import Blob, BufferRole
 from netfit.runtimes.caffe.layers.base import Layer, OnHost
 
 DEFAULT_PREFETCH = 4
+# PREFETCH_COUNT in each fork's base_data_layer.hpp. SegNet's is older, and has one batch that stays on the host.
+FORK_PREFETCH = {"AnnotatedData": 3, "VideoData": 3, "ImageSegData": 5, "DenseImageData": 1}
 
 
 class Input(Layer):
@@ -42,6 +44,18 @@ class Prefetching(BatchHolder):
         waiting = self.buffer(count, BufferRole.PREFETCHED, Category.ACTIVATIONS)
         waiting.touch_host()
         self.use([*current, waiting])
+
+
+class CopyingPrefetcher(Layer):
+    """The forks' data layers are older than Caffe 1.0: each pass copies a batch from the queue into the tops."""
+
+    def set_up(self) -> None:
+        depth = self.context.prefetch or FORK_PREFETCH[self.spec.kind]
+        count = depth * sum(prod(shape or ()) for shape in self.node.tops)
+        queue = self.buffer(count, BufferRole.PREFETCHED, Category.ACTIVATIONS)
+        queue.touch_host()
+        if self.spec.kind != "DenseImageData":
+            queue.touch()
 
 
 class MemoryData(BatchHolder, OnHost):

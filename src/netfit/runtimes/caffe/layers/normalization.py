@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from netfit.formats.caffe import geometry
+from netfit.formats.caffe.forks.segmentation import keeps_statistics
 from netfit.memory import Category
 from netfit.runtimes.caffe.blobs import ELEMENT_BYTES, BufferRole, SyncedMemory
 from netfit.runtimes.caffe.layers.base import AlwaysPropagating, Layer
@@ -54,6 +55,20 @@ class BatchNorm(AlwaysPropagating):
 
     def backward(self) -> None:
         self.use([self.tops[0].diff, self.normalized.diff if self.in_place else self.bottoms[0].diff])
+
+
+class BN(AlwaysPropagating):
+    """SegNet's and PSPNet's: one buffer the size of the input, and a second unless the statistics are fixed."""
+
+    def set_up(self) -> None:
+        block, (batch, channels) = self.spec.block("bn_param"), self.shape[:2]
+        fixed = block.get("frozen", False) or block.get("bn_mode") == "INFERENCE"
+        rows = batch + 2 if keeps_statistics(self.spec) else 2 * batch + 2
+        self.kept = [
+            self.ones(batch + prod(self.shape[2:])),
+            self.buffer(rows * channels, "statistics"),
+            self.saved((1 if fixed else 2) * self.count, BufferRole.INPUT_COPY),
+        ]
 
 
 class MVN(AlwaysPropagating):

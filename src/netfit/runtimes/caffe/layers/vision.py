@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from math import prod
 
 from netfit.bounds import Bounded
@@ -9,7 +10,7 @@ from netfit.devices import cudnn
 from netfit.formats.caffe import geometry
 from netfit.memory import Category
 from netfit.runtimes.caffe.blobs import Blob, BufferRole
-from netfit.runtimes.caffe.layers.base import Layer
+from netfit.runtimes.caffe.layers.base import AlwaysPropagating, Layer
 from netfit.units import MIB
 
 # cudnn_conv_layer.cpp: CUDNN_STREAMS_PER_GROUP, and workspace_limit_bytes in Reshape.
@@ -30,8 +31,9 @@ class Convolution(Layer):
         self.columns = self.buffer(columns, BufferRole.COLUMNS)
         ones = [self.ones(prod(top[self.axis + 1 :]))] if len(self.params) > 1 else []
         # Caffe 1.0 has no cuDNN deconvolution, and keeps dilated convolutions to itself (layer_factory.cpp).
-        suited = not self.transposed and self.window.dilation == (1, 1)
-        self.cudnn = suited and self.take_cudnn("convolution_param", _STREAMS_PER_GROUP * self.group)
+        suited = self.window.dilation == (1, 1)
+        wanted = self.spec.kind == "Convolution" and not (self.group > 1 and self.context.groups_without_cudnn)
+        self.cudnn = suited and wanted and self.take_cudnn("convolution_param", _STREAMS_PER_GROUP * self.group)
         if self.cudnn:
             self.memory.add_workspace(self._workspace() * (_STREAMS_PER_GROUP * self.group), self.index)
         else:
@@ -55,6 +57,26 @@ class Convolution(Layer):
             self.use(bottom.diff for bottom in self.bottoms)
         if any(self.propagate):
             self.columns.touch()
+
+
+class ConvolutionDepthwise(AlwaysPropagating):
+    """On a GPU, backward writes out every product of a weight's gradient before it sums them (conv_dw_layer.cu)."""
+
+    def set_up(self) -> None:
+        outputs, channels = prod(self.node.tops[0] or ()) * self.memory.gpu, self.shape[1]
+        self.products = [self.buffer(outputs * prod(each) // channels, "gradient terms") for each in self.node.params]
+        self.buffer(outputs // channels * len(self.params), "vector of ones").touch()
+
+    def backward(self) -> None:
+        super().backward()
+        self.use(compress(self.products, self.trained))
+
+
+class Upsample(Layer):
+    def backward(self) -> None:
+        """The mask gets no gradient."""
+        if self.propagate[0]:
+            self.use([self.tops[0].diff, self.bottoms[0].diff])
 
 
 class Pooling(Layer):
