@@ -1,7 +1,11 @@
+import csv
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import netfit
 from netfit import FileError, NetfitError, SettingError
 from netfit.devices import CPU, CUDA, OPENCL, cards
 from netfit.devices.catalogue import driver_reserve
@@ -34,6 +38,20 @@ def test_the_catalogue_is_sorted_and_each_card_is_found_by_its_name():
         ("NVIDIA RTX 6000 Ada Generation", "rtx-6000-ada"),
         ("GeForce GTX TITAN X", "titan-x"),
         ("A10G", "a10g"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("H100 SXM5", "h100"),
+        ("NVIDIA H100 NVL", "h100-nvl"),
+        ("NVIDIA GH200 480GB", "gh200"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "rtx-pro-6000"),
+        ("NVIDIA GB10", "gb10"),
+        ("Orin 64GB", "jetson-agx-orin-64gb"),
+        ("Jetson Orin Nano", "jetson-orin-nano-8gb"),
+        ("NVIDIA RTX 4000 SFF Ada Generation", "rtx-4000-ada"),
+        ("NVIDIA RTX 5000 Ada Generation Laptop GPU", "rtx-5000-ada-laptop"),
+        ("NVIDIA RTX A2000 12GB", "rtx-a2000-12gb"),
+        ("GeForce GTX 750 Ti", "gtx-750-ti"),
+        ("NVIDIA GeForce RTX 3050 6GB Laptop GPU", "rtx-3050-laptop-6gb"),
+        ("GeForce GTX 1660 Ti with Max-Q Design", "gtx-1660-ti-laptop"),
     ],
 )
 def test_a_card_is_found_as_people_and_drivers_write_it(written, name):
@@ -47,7 +65,13 @@ def test_the_general_devices():
 @pytest.mark.parametrize(
     ("written", "said"),
     [
-        ("Tesla V100", "use v100-16gb or v100-32gb"),
+        ("Tesla V100", r"use v100-16gb \(15.8 GiB\) or v100-32gb"),
+        ("NVIDIA GeForce RTX 3080 Laptop GPU", "rtx-3080-laptop-8gb .* or rtx-3080-laptop-16gb"),
+        ("RTX 4060 Ti", "rtx-4060-ti .* or rtx-4060-ti-16gb"),
+        ("Orin", "several sizes"),
+        *((name, "is AMD's.* not modelled") for name in ("RX 7900 XTX", "rx5700xt", "7800 XT", "MI300X")),
+        *((name, "is Apple's.* not modelled") for name in ("Apple M2 Max", "m3-pro", "mps")),
+        ("Intel Arc A770", "is not NVIDIA's"),
         ("GeForce RTX 3080 Tii", "Did you mean rtx-3080-ti?"),
         ("RTX 3060 24GB", "is not known"),
         ("GTX TITAN", "is not known"),
@@ -80,20 +104,53 @@ def test_any_other_text_is_refused_clearly(text):
         find_device(text)
 
 
-def test_reported_sizes_are_kept_and_totals_lose_the_drivers_share():
-    reported, derived = find_device("rtx-3060"), find_device("rtx-3080-ti")
-    assert (reported.memory, reported.memory_is_derived) == (12_622_168_064, False)
-    assert find_device("v100-16gb").memory == 16160 * MIB
-    assert derived.memory_is_derived
-    assert derived.memory == pytest.approx(reported.memory, abs=20 * MIB)
+def rows():
+    with (Path(netfit.__file__).parent / "devices" / "cards.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
 
 
 @pytest.mark.parametrize(
-    ("name", "total"), [("gtx-950", 2), ("gtx-1080-ti", 11), ("rtx-3070", 8), ("rtx-3090", 24), ("a100-80gb", 80)]
+    ("name", "logged"),
+    [("rtx-5090", 32094), ("rtx-5080", 15840), ("rtx-4070-ti-super", 15934), ("l4", 22563), ("a100-40gb", 40326)],
 )
-def test_the_drivers_share_matches_the_cards_with_both_figures(name, total):
+def test_a_size_is_no_more_than_cuda_reported(name, logged):
     card = find_device(name)
-    assert driver_reserve(total * GIB, card.compute_capability[0]) == pytest.approx(total * GIB - card.memory, rel=0.2)
+    assert 0.995 * logged <= card.memory / MIB <= logged
+    assert not card.memory_is_derived
+
+
+def test_a_total_loses_the_drivers_share_and_is_marked():
+    derived, twin = find_device("rtx-3080-12gb"), find_device("rtx-3060")
+    assert derived.memory_is_derived
+    assert 0.99 * twin.memory < derived.memory <= twin.memory
+
+
+def test_the_drivers_share_is_never_less_than_a_desktop_card_has_shown():
+    shown = [row for row in rows() if row["basis"] == "usable" and row["name"].startswith(("gtx", "rtx", "titan"))]
+    assert len(shown) > 30
+    for row in shown:
+        card, total = find_device(row["name"]), int(row["gb"]) * GIB
+        assert total - driver_reserve(total, card.compute_capability) <= card.memory, card.name
+
+
+def test_every_card_cites_its_figures_and_is_found_by_its_description():
+    for row in rows():
+        assert row["specification"].startswith("https://")
+        assert row["basis"] != "usable" or any(each in row["source"] for each in ("https://", row["mib"], "GiB"))
+        assert find_device(row["description"].replace("(Pascal)", "Pascal").partition(" (")[0]).name == row["name"]
+
+
+def test_the_h100_pcie_has_fewer_multiprocessors():
+    assert [find_device(name).multiprocessors for name in ("H100 PCIe", "H100")] == [114, 132]
+
+
+@pytest.mark.parametrize(
+    ("device", "said"),
+    [("RTX 3060", "for its other size, use rtx-3060-8gb"), ("gb10", "also the host's"), ("rtx-3060", ""), ("T4", "")],
+)
+def test_an_answer_warns_of_what_the_card_is_taken_to_be(device, said):
+    warnings = netfit.estimate("zoo:yolov3-tiny", device=device).warnings
+    assert [said in each for each in warnings] == [True] * bool(said)
 
 
 def test_every_card_in_the_measurements_is_known(truth_rows):

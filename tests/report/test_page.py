@@ -63,7 +63,7 @@ def test_the_verdict_is_first_and_the_pointer_names_a_layer(show):
     page = show(netfit.estimate("zoo:yolov3", **TRAIN).to_html())
     assert page.locator("main > :first-child h1").inner_text().startswith("Does not fit")
     assert page.locator(".band").all_inner_texts() == ["load", "first run", "steady"]
-    assert page.locator(".budget").inner_text() == "budget 11.8 GiB"
+    assert page.locator(".budget").inner_text() == "budget 11.6 GiB"
     assert "convolutional_" in point_at(page, 0.1)
 
 

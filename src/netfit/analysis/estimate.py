@@ -108,7 +108,7 @@ class Estimate(Displayable):
             if name in self.job.given and name in options
         ]
         device = self.job.settings.device
-        note = [f"{device.name}: {device.profile.note}"] if device.profile and device.profile.note else []
+        note = [f"{device.name}: {device.note}"] if device.note else []
         return list(dict.fromkeys([*self.job.model.warnings, *self.replay.warnings, *idle, *note]))
 
     def _widened(self, size: Bounded) -> Bounded:

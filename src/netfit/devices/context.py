@@ -28,7 +28,7 @@ class Stack(StrEnum):
 # An idle context took 256 MiB on an RTX 3090, which has 82 multiprocessors (invoke-ai/InvokeAI issue 9413), and
 # 426 MiB on an RTX 6000 Ada, which has 142 (unslothai/unsloth-zoo pull request 1053).
 _PER_MULTIPROCESSOR = 3 * MIB
-_ANY_CARD_MULTIPROCESSORS = Bounded(68, 24, 142)
+_ANY_CARD_MULTIPROCESSORS = Bounded(68, 24, 188)
 
 # Kernels and handles on top of that.
 _LIBRARIES = {

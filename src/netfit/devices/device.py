@@ -27,10 +27,13 @@ class Device:
     """`memory` was worked out from the card's total size, for want of a report of what can be used."""
     profile: Profile | None = field(default=None, repr=False)
     """What `netfit calibrate` measured on this card, which takes the place of what is modelled."""
+    note: str = field(default="", compare=False)
+    """What an answer for this device should warn of."""
 
     @classmethod
     def from_profile(cls, name: str, profile: Profile) -> Device:
-        return cls(name, "cuda", profile.memory, profile.compute_capability, profile.card, profile=profile)
+        capability = profile.compute_capability
+        return cls(name, "cuda", profile.memory, capability, profile.card, profile=profile, note=profile.note or "")
 
     @property
     def is_gpu(self) -> bool:

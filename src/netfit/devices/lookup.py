@@ -11,10 +11,27 @@ from netfit.devices.device import CPU, CUDA, OPENCL, Device
 from netfit.devices.local import local_device
 from netfit.devices.profile import read_profile
 from netfit.errors import FileError, SettingError, suggestion
+from netfit.units import format_size
 
 _GENERAL = {"cpu": CPU, "cuda": CUDA, "gpu": CUDA, "opencl": OPENCL}
 _LOCAL = re.compile(r"local(?::([0-9]{1,4}))?")
 _LONGEST_NAME = 100
+
+_OTHER_MAKERS = {
+    r"\b(amd|radeon|instinct|vega|rocm|ryzen|rx[ -]?\d|mi[ -]?\d\d|gfx\d|\d{3,4}[ -]?(xt|gre))": (
+        "is AMD's, and netfit models NVIDIA's GPUs only. ROCm's context and MIOpen's workspaces are not modelled. "
+        "Weights, activations and gradients are the same, so --device cuda --budget SIZE gives a rough guide; "
+        "Leela Zero's buffers are modelled with --device opencl --budget SIZE."
+    ),
+    r"\b(apple|mac|macbook|metal|mps|m[1-9]([ -]?(pro|max|ultra))?)\b": (
+        "is Apple's, and netfit models NVIDIA's GPUs only. Metal and PyTorch's MPS allocator are not modelled. "
+        "--device cpu --budget SIZE gives the need of a run on the CPU, in the memory that the GPU shares."
+    ),
+    r"\b(intel|arc|iris|xpu|gaudi\d?|tpu|mali|adreno)\b": (
+        "is not NVIDIA's, and netfit models no other maker's context, allocator or workspaces. Weights, activations "
+        "and gradients are the same, so --device cuda --budget SIZE gives a rough guide."
+    ),
+}
 
 
 def find_device(name: str | os.PathLike[str]) -> Device:
@@ -34,7 +51,11 @@ def find_device(name: str | os.PathLike[str]) -> Device:
     if os.path.exists(name) or word.endswith(".json") or os.sep in name:
         return _from_file(name)
     if matches:
-        raise SettingError(f"device: {name!r} comes in several sizes; use {' or '.join(c.name for c in matches)}")
+        choices = " or ".join(f"{card.name} ({format_size(card.memory or 0)})" for card in matches)
+        raise SettingError(f"device: {name!r} comes in several sizes; use {choices}")
+    for pattern, advice in _OTHER_MAKERS.items():
+        if re.search(pattern, word[:_LONGEST_NAME].replace("_", " ")):
+            raise SettingError(f"device: {name[:_LONGEST_NAME]!r} {advice}")
     raise SettingError(f"device: {name[:_LONGEST_NAME]!r} is not known. {_advice(word)}")
 
 

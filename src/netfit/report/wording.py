@@ -41,7 +41,7 @@ def need(estimate: Estimate) -> str:
 
 
 def room(estimate: Estimate) -> str:
-    """The budget and where it comes from, such as 'the 11.8 GiB of rtx-3060'."""
+    """The budget and where it comes from, such as 'the 11.6 GiB of rtx-3060'."""
     device, budget = estimate.job.settings.device, estimate.budget_bytes or 0
     if budget == device.available:
         return f"the {format_size(budget)} {'free on' if device.in_use else 'of'} {device.name}"
