@@ -1,5 +1,6 @@
 import itertools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -41,6 +42,16 @@ def test_the_strategy_and_the_limit_cut_a_region_down():
     for each in (exact, limited):
         each.allocate(5 * MIB + 1)
     assert (exact.regions, limited.regions) == ([5 * MIB + 256], [6 * MIB])
+
+
+def test_a_refused_region_is_retried_a_tenth_smaller_until_it_would_not_serve():
+    roomy, short = (arena(has_room=lambda size, room=room: size <= room * MIB) for room in (50, 33.5))
+    roomy.allocate(33 * MIB)
+    assert (roomy.regions, roomy.exhausted) == ([pytest.approx(64 * MIB * 0.9**3, abs=KIB)], False)
+    assert short.try_allocate(33 * MIB) is None  # The steps go from 34.0 MiB to 30.6.
+    assert not short.exhausted
+    short.allocate(33 * MIB)
+    assert short.exhausted
 
 
 def test_the_pattern_fills_the_smallest_gap_and_grows_from_the_last_live_tensor():

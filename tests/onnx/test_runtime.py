@@ -108,6 +108,16 @@ def test_the_tensors_of_subgraphs_count(tmp_path):
     assert (sizes["If"], sizes["Neg"], sizes["Loop"]) == (32_000, 5 * 16_000, 6 * 16_000)
 
 
+def test_a_full_card_cuts_the_arena_s_regions_down_and_a_mere_budget_does_not():
+    job = {"runtime": "onnxruntime", "batch": 384}
+    on_card = netfit.estimate("zoo:resnet-50", device="rtx-3060", **job)
+    assert on_card.timeline.floor_bytes <= on_card.need.likely <= on_card.budget_bytes < on_card.peak_bytes
+    budgeted = netfit.estimate("zoo:resnet-50", device="rtx-4090", budget=on_card.budget_bytes, **job)
+    assert budgeted.need == budgeted.peak
+    too_large = netfit.estimate("zoo:resnet-50", device="rtx-3060", **job | {"batch": 1500})
+    assert too_large.verdict == "does not fit"
+
+
 def test_a_limit_that_the_arena_would_pass_never_fits(cnn):
     estimate = netfit.estimate(cnn, device="rtx-3060", input=(512, 512), options={"gpu_mem_limit": "32MiB"})
     assert not estimate.fits()

@@ -54,20 +54,28 @@ class _Playback(Allocator):
 class DeviceMemory:
     """cudaMalloc: what is reserved is charged, in pages of 2 MiB."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int | None = None) -> None:
         self.reserved = self._next = 0
+        self._capacity = capacity
+
+    def has_room(self, size: int) -> bool:
+        return self._capacity is None or self.reserved + _charged(size) <= self._capacity
 
     @property
     def resident(self) -> int:
         return round_up(self.reserved, PAGE)
 
     def allocate(self, size: int) -> int:
-        self.reserved += size if size < PAGE else round_up(size, PAGE)
+        self.reserved += _charged(size)
         self._next += size + 1
         return self._next - size
 
     def touch(self, start: int, size: int) -> None:
         """Device memory is charged whether or not it is written."""
+
+
+def _charged(size: int) -> int:
+    return size if size < PAGE else round_up(size, PAGE)
 
 
 class TraceWriter:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from netfit.bounds import Bounded
 from netfit.memory import Buffer, Category
@@ -15,6 +15,9 @@ from netfit.runtimes.ort import subgraphs
 from netfit.runtimes.ort.graph import Op, Tensor
 from netfit.runtimes.ort.planner import Plan, PlanStep
 from netfit.runtimes.ort.process import TENSOR_PINS, TraceWriter
+
+Scratch: TypeAlias = Callable[[Op], Sequence[int | Bounded]]
+"""The buffers that a node's kernel holds while it runs."""
 
 
 class Held(NamedTuple):
@@ -46,7 +49,7 @@ class Runner:
 
     writer: TraceWriter
     allocator: Arena | NoArena
-    scratch: Callable[[Op], Sequence[int | Bounded]]
+    scratch: Scratch
     use_patterns: bool
     patterns: dict[Plan, Pattern] = field(default_factory=dict)
     """One for each shape of the inputs that has run."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from netfit.errors import SettingError, suggestion
@@ -14,12 +15,15 @@ from netfit.runtimes.onnx_source import PRECISIONS, Source
 from netfit.runtimes.ort import knobs
 from netfit.runtimes.ort.findings import Findings
 from netfit.runtimes.ort.options import OrtOptions, OrtSettings, session_lines
+from netfit.runtimes.ort.pressure import is_pressed, least_needed
 from netfit.runtimes.ort.process import best_case_hole_reuse
 from netfit.runtimes.ort.session import SessionReplay, input_sequence
 from netfit.units import format_shape, format_size, format_value
 
 # The model's own error, from the cases that set its constants. Where malloc serves every tensor, chance counts more.
-_TOLERANCE, _TOLERANCE_WITHOUT_ARENA, _TOLERANCE_ON_GPU = (0.14, 0.14), (0.3, 0.4), (0.1, 0.1)
+_TOLERANCE, _TOLERANCE_WITHOUT_ARENA = (0.14, 0.14), (0.3, 0.4)
+_TOLERANCE_ON_GPU = (0.25, 0.25)
+"""A judgement, not a measurement: the CPU's error, and more for the fusions and kernels that only a GPU has."""
 _BEST_CASE_TOLERANCE = 0.04
 _MOST_NAMED = 5
 
@@ -73,6 +77,7 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
             unknown=list(_unknown(session)),
             warnings=["the model of ONNX Runtime's CUDA provider has not been checked on a GPU"] * gpu,
             tolerance=_TOLERANCE_ON_GPU if gpu else _tolerance_on_cpu(session),
+            least=partial(least_needed, session) if is_pressed(session) else None,
             explain=lambda timeline: Findings(model, session, timeline),
         )
 
@@ -130,8 +135,7 @@ def _unknown(session: SessionReplay) -> Iterator[str]:
         yield f"{sentence[0].upper()}{sentence[1:]}; give an upper bound with --set bound={each.value.name}:{form}."
     if len(unknown) > _MOST_NAMED:
         yield f"{len(unknown) - _MOST_NAMED} more sizes are open; --set bound=N bounds each axis that is open."
-    limit = session.options.gpu_mem_limit
-    if session.arena and limit is not None and session.arena.reserved > limit:
+    if session.arena and session.exhausted:
         yield (
             f"The arena needs {format_size(session.arena.reserved)}, which is over gpu_mem_limit, so ONNX Runtime "
             "would stop with an allocation error; raise the limit."

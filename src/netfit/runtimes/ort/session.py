@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from netfit.runtimes.ort.nchwc import NchwcTransformer
 from netfit.runtimes.ort.options import DOUBLING, OrtSettings
 from netfit.runtimes.ort.planner import Plan, plan
 from netfit.runtimes.ort.process import DeviceMemory, HostProcess, TraceWriter, typical_load
-from netfit.runtimes.ort.running import Frame, NoArena, Runner
+from netfit.runtimes.ort.running import Frame, NoArena, Runner, Scratch
 from netfit.units import KIB, MIB
 
 # Resident sizes measured with ONNX Runtime 1.32.0 and NumPy 2.4 on Python 3.11, Linux and an AMD EPYC, by
@@ -126,6 +126,11 @@ class SessionReplay:
         return self._host
 
     @property
+    def exhausted(self) -> bool:
+        """Whether a run would stop with an allocation error."""
+        return bool(self.arena and self.arena.exhausted)
+
+    @property
     def host_growth(self) -> int:
         """About the host's peak above the imports, without building a timeline."""
         return _SESSION_CODE + self._host.writer.most_resident
@@ -138,23 +143,36 @@ class SessionReplay:
         return Runner(host.writer, self.arena or NoArena(host.heap), scratch, self.options.enable_mem_pattern)
 
     def _load_on_gpu(self) -> Runner:
-        """session_state.cc `FinalizeSessionStateImpl` takes each weight from the arena. Not measured on a GPU."""
-        device, options, memory = self.settings.device, self.options, DeviceMemory()
+        device, search = self.settings.device, str(self.options.cudnn_conv_algo_search)
         self.trace.add_baseline(context_cost(device, Stack.CUDNN), "CUDA context, cuDNN and cuBLAS")
         host = self._start_host(HOST_OUTSIDE)
-        doubling = options.arena_extend_strategy == DOUBLING
-        self.arena = Arena(memory.allocate, doubling=doubling, limit=options.gpu_mem_limit)
-        search = str(options.cudnn_conv_algo_search)
-        runner = Runner(
-            TraceWriter(self.trace, memory),
-            self.arena,
-            lambda op: [size] if (size := kernels.cuda_scratch(op, device, search)).high else [],
-            options.enable_mem_pattern,
-        )
-        for weight, layer in self.programs[0].graph.loaded_weights().items():
-            runner.take(weight.size, Category.WEIGHTS, layer, "weights")
+        scratch = functools.cache(lambda op: [size] if (size := kernels.cuda_scratch(op, device, search)).high else [])
+        self.arena, runner = self._copy_weights(self.trace, DeviceMemory(), scratch)
         host.unload()
         return runner
+
+    def _copy_weights(self, trace: Trace, memory: DeviceMemory, scratch: Scratch) -> tuple[Arena, Runner]:
+        """session_state.cc `FinalizeSessionStateImpl` takes each weight from the arena. Not measured on a GPU."""
+        options = self.options
+        doubling = options.arena_extend_strategy == DOUBLING
+        arena = Arena(memory.allocate, doubling=doubling, limit=options.gpu_mem_limit, has_room=memory.has_room)
+        runner = Runner(TraceWriter(trace, memory), arena, scratch, options.enable_mem_pattern)
+        for weight, layer in self.programs[0].graph.loaded_weights().items():
+            runner.take(weight.size, Category.WEIGHTS, layer, "weights")
+        return arena, runner
+
+    def completes_within(self, capacity: int) -> bool:
+        """Whether loading and two runs of each input succeed on a GPU that has only `capacity` bytes for the arena."""
+        arena, runner = self._copy_weights(Trace(), DeviceMemory(capacity), self.runner.scratch)
+        runs = (self._run_once(runner, program) for program in self.programs for _ in range(2))
+        return not any(arena.exhausted for run in runs for _ in run) and not arena.exhausted
+
+    def _run_once(self, runner: Runner, program: Program) -> Iterator[None]:
+        """Yields at each node. A GPU gets a copy of the inputs for each run."""
+        sizes = [tensor.size for tensor in program.graph.inputs if self.settings.device.is_gpu]
+        copies = [runner.take(size, Category.ACTIVATIONS, None, "input") for size in sizes]
+        yield from Frame(runner, program.plan).run_and_free()
+        runner.give_back(copies)
 
     def _run_all(self) -> None:
         self.trace.begin(Phase.FIRST_RUN)
@@ -169,7 +187,7 @@ class SessionReplay:
             later = 1
 
     def _run_input(self, program: Program, later: int) -> None:
-        """The caller's arrays stay until the next input; a GPU gets a copy of them for each run."""
+        """The caller's arrays stay until the next input."""
         gpu, heap, writer = self.settings.device.is_gpu, self._host.heap, self._host.writer
         sizes = [tensor.size for tensor in program.graph.inputs]
         addresses = [heap.allocate(size) for size in sizes]
@@ -177,10 +195,8 @@ class SessionReplay:
             writer.write(*each, Category.ACTIVATIONS, None, "input") for each in zip(addresses, sizes, strict=True)
         ]
         for _ in range(1 + later):
-            copies = [self.runner.take(size, Category.ACTIVATIONS, None, "input") for size in sizes if gpu]
-            for _ in Frame(self.runner, program.plan).run_and_free():
+            for _ in self._run_once(self.runner, program):
                 pass
-            self.runner.give_back(copies)
             if gpu:
                 outputs = sum(tensor.size for tensor in program.plan.outputs)
                 self.trace.briefly(outputs, Category.ACTIVATIONS, None, "output", HOST)
