@@ -20,7 +20,7 @@ from netfit.formats.model import Lowering, Model
 from netfit.formats.onnx.builder import GraphBuilder, Role, Weight, computed, find_weights, random
 from netfit.units import format_names
 
-_ROLES = {"Scale": Role.SCALE, "PReLU": Role.SLOPE, "Bias": Role.BIAS}
+_ROLES = {"Scale": Role.SCALE, "Normalize": Role.SCALE, "PReLU": Role.SLOPE, "Bias": Role.BIAS}
 
 
 def lower(model: Model[Network], request: Lowering) -> ir.Model:
@@ -43,9 +43,10 @@ def lower(model: Model[Network], request: Lowering) -> ir.Model:
     for index, node in enumerate(nodes):
         layer = node.layer
         if layer.kind in SOURCE_KINDS:
-            for top in filter(read.__contains__, layer.tops):
-                free = bool(batch) and sizes[top][:1] == batch
-                values[top] = graph.input(top, sizes[top][1:] if free else sizes[top], batch=free)
+            for top, shape in zip(layer.tops, node.tops, strict=True):
+                if top in read and shape is not None:
+                    free = bool(batch) and shape[:1] == batch
+                    values[top] = graph.input(top, shape[1:] if free else shape, batch=free)
             continue
         if layer.kind != "Silence":
             params = [weights[index, slot] if path else _random_weight(node, slot) for slot in range(len(node.params))]
@@ -62,9 +63,9 @@ def lower(model: Model[Network], request: Lowering) -> ir.Model:
 
 
 def _check_convertible(layer: LayerSpec) -> None:
-    if layer.kind == "Silence" or (layer.kind in SOURCE_KINDS and layer.kind != "DummyData"):
+    if layer.kind == "Silence" or (layer.has_rules and layer.kind in SOURCE_KINDS and layer.kind != "DummyData"):
         return
-    if layer.kind == "Accuracy" or layer.kind.endswith("Loss"):
+    if layer.kind.endswith(("Accuracy", "Evaluate", "Loss")):
         raise layer.error("is for training and cannot be converted; pass the deploy prototxt, which has none")
     if layer.kind not in CONVERSIONS or not layer.has_rules:
         raise layer.error("cannot be converted to ONNX; cut the net before it, and do that step in your own code")

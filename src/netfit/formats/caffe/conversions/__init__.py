@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from netfit.formats.caffe.conversions import arithmetic, layout, windows
+from netfit.formats.caffe.conversions import arithmetic, layout, ssd, windows
 from netfit.formats.caffe.conversions.context import ConversionContext
 
 
@@ -24,8 +24,11 @@ CONVERSIONS: dict[str, Callable[[ConversionContext], ir.Value | Sequence[ir.Valu
     "Clip": arithmetic.clip,
     "Concat": layout.concat,
     "Convolution": windows.convolution,
+    "ConvolutionDepthwise": windows.convolution,
     "Crop": layout.crop,
     "Deconvolution": windows.convolution,
+    "DepthwiseConvolution": windows.convolution,
+    "DetectionOutput": ssd.detection_output,
     "Dropout": lambda ctx: ctx.bottom,
     "Eltwise": arithmetic.eltwise,
     "ELU": arithmetic.elu,
@@ -38,14 +41,19 @@ CONVERSIONS: dict[str, Callable[[ConversionContext], ir.Value | Sequence[ir.Valu
     "Log": arithmetic.log,
     "LRN": arithmetic.lrn,
     "MVN": arithmetic.mvn,
+    "Normalize": ssd.normalize,
     "Parameter": lambda ctx: ctx.weight(ctx.params[0], "weight"),
+    "Permute": ssd.permute,
     "Pooling": windows.pooling,
     "Power": arithmetic.power,
     "PReLU": arithmetic.prelu,
+    "PriorBox": ssd.prior_box,
     "Reduction": arithmetic.reduction,
     "ReLU": arithmetic.relu,
+    "ReLU6": lambda ctx: ctx.op("Clip", ctx.bottom, 0.0, 6.0),
     "Reshape": layout.reshape,
     "Scale": arithmetic.scale_or_bias,
+    "ShuffleChannel": layout.shuffle_channel,
     "Sigmoid": _single("Sigmoid"),
     "Slice": layout.slices,
     "Softmax": arithmetic.softmax,

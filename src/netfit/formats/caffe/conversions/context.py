@@ -21,7 +21,7 @@ class ConversionContext:
     def bottom(self) -> ir.Value:
         return self.bottoms[0]
 
-    def op(self, kind: str, *inputs: ir.Value | float | Sequence[int] | None, **attributes: Any) -> ir.Value:
+    def op(self, kind: str, *inputs: ir.Value | float | Sequence[float] | None, **attributes: Any) -> ir.Value:
         """A node named after the layer. A number or a list among the inputs becomes a constant."""
         values = [each if each is None or isinstance(each, ir.Value) else self.graph.constant(each) for each in inputs]
         return self.graph.op(kind, *values, name=self.layer.name, **attributes)

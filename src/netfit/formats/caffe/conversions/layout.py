@@ -38,6 +38,12 @@ def reshape(ctx: ConversionContext) -> ir.Value:
     return ctx.op("Reshape", ctx.bottom, [0 if ctx.top_shape[:1] == ctx.shape[:1] else -1, *ctx.top_shape[1:]])
 
 
+def shuffle_channel(ctx: ConversionContext) -> ir.Value:
+    group = ctx.layer.block("shuffle_channel_param").get("group", 1)
+    grouped = ctx.op("Reshape", ctx.bottom, [0, group, ctx.shape[1] // group, prod(ctx.shape[2:])])
+    return ctx.op("Reshape", ctx.op("Transpose", grouped, perm=[0, 2, 1, 3]), [0, *ctx.shape[1:]])
+
+
 def tile(ctx: ConversionContext) -> ir.Value:
     return ctx.op("Tile", ctx.bottom, [new // old for old, new in zip(ctx.shape, ctx.top_shape, strict=True)])
 

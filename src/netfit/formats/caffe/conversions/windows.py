@@ -17,6 +17,8 @@ def convolution(ctx: ConversionContext) -> list[ir.Value]:
     kind = "ConvTranspose" if ctx.layer.kind == "Deconvolution" else "Conv"
     kernel, bias = ctx.weight(ctx.params[0], "weight"), ctx.bias()
     attributes, group = _attributes(ctx), ctx.layer.block("convolution_param").get("group", 1)
+    if ctx.layer.kind == "ConvolutionDepthwise":
+        group = ctx.shape[1]
     return [ctx.op(kind, bottom, kernel, bias, group=group, **attributes) for bottom in ctx.bottoms]
 
 
