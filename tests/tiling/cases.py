@@ -60,8 +60,8 @@ CASES = [
 IDS = [f"{index}-{re.match(r'[A-Za-z]+', node)[0]}" for index, (_, node, _) in enumerate(CASES)]
 
 
-def graph(inputs, body, opset=23):
-    """A model whose output is `y`. A body without `=` outside its attributes is one node."""
+def graph(inputs, body, opset=23, outputs="y", weights=()):
+    """A model in ONNX's text form. A body without `=` outside its attributes is one node."""
     constants = []
 
     def constant(match):
@@ -69,11 +69,12 @@ def graph(inputs, body, opset=23):
         constants.append(f"{kind}[{match[1].count(',') + 1}] c{len(constants)} = {{{match[1]}}}")
         return f"c{len(constants) - 1}"
 
-    body = re.sub(r"(?<=[ (])\[([-\d.,]+)\]", constant, body if " = " in body else f"y = {body}")
+    body = re.sub(r"(?<=[ (])\[([-\d., ]+)\]", constant, body if " = " in body else f"y = {body}")
     stored = f"<{', '.join(constants)}>" if constants else ""
     model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": {opset}]> g ({inputs}) => (y) {stored} {{ {body} }}'
+        f'<ir_version: 10, opset_import: ["": {opset}]> g ({inputs}) => ({outputs}) {stored} {{ {body} }}'
     )
+    model.graph.initializer.extend(weights)
     return onnx.shape_inference.infer_shapes(model)
 
 

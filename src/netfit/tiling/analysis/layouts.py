@@ -41,21 +41,22 @@ _PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul", "MatMulNBits", "Gemm")
 class Layouts:
     """Roles start at the operators that give an axis its meaning, and follow the cuts in both directions."""
 
-    def __init__(self, cuts: Cuts) -> None:
-        self._cuts = cuts
+    def __init__(self, cuts: Cuts, body: ir.Graph | None = None) -> None:
+        """Of the model's main graph, or else of a subgraph."""
+        self._cuts, self._graph = cuts, cuts.graph if body is None else body
         self._images = self._find_images()
         self._links: dict[_Axis, list[_Axis]] = defaultdict(list)
-        for node in cuts.graph:
+        for node in self._graph:
             for one, other in self._linked_axes(node):
                 self._links[one].append(other)
                 self._links[other].append(one)
         self._roles = {(value, axis): role for value in self._images for axis, role in enumerate(IMAGE)}
         scores = list(self._attention_axes())
         self._roles |= dict(scores)
-        self._spread([((value, 0), AxisRole.SAMPLES) for value in cuts.graph.inputs if self._rank(value) > 1])
+        self._spread([((value, 0), AxisRole.SAMPLES) for value in self._graph.inputs if self._rank(value) > 1])
         self._spread([(axis, AxisRole.TOKENS if role is AxisRole.QUERIES else role) for axis, role in scores])
         self._spread(list(self._roles.items()))
-        products = (node.outputs[0] for node in cuts.graph if node.op_type in _PRODUCTS)
+        products = (node.outputs[0] for node in self._graph if node.op_type in _PRODUCTS)
         self._spread([((value, self._rank(value) - 2), AxisRole.TOKENS) for value in products])
 
     def of(self, value: ir.Value) -> tuple[AxisRole, ...]:
@@ -70,7 +71,7 @@ class Layouts:
         return len(self._cuts.shape(value) or ())
 
     def _find_images(self) -> set[ir.Value]:
-        waiting = [value for node in self._cuts.graph if node.op_type in _ON_IMAGES for value in _ends(node)]
+        waiting = [value for node in self._graph if node.op_type in _ON_IMAGES for value in _ends(node)]
         images, seen = set(), set()
         while waiting:
             value = waiting.pop()
@@ -89,7 +90,7 @@ class Layouts:
                     yield from (((result, axis), (source, read.axis)) for result in used_results(node))
 
     def _attention_axes(self) -> Iterator[tuple[_Axis, AxisRole]]:
-        for node in self._cuts.graph:
+        for node in self._graph:
             if node.op_type in ("Softmax", "Attention") and (result := node.outputs[0]) not in self._images:
                 rank = self._rank(result)
                 if rank > 2:

@@ -1,0 +1,9 @@
+"""Rewriting a model in standard operators, so that any runtime runs it a piece at a time.
+
+`spans` finds the stretches of a graph that could become a loop, `partition` chooses among them, `recipes` checks each
+choice at other input sizes, and `scans` writes it.
+"""
+
+from netfit.tiling.loops.rewriting import FIRST_OPSET, Loop, Obstacle, Tiled, Tiler
+
+__all__ = ["FIRST_OPSET", "Loop", "Obstacle", "Tiled", "Tiler"]
