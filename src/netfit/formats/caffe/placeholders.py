@@ -8,36 +8,40 @@ from netfit.formats.caffe.forks import rcnn
 from netfit.formats.caffe.network import LayerSpec
 from netfit.formats.caffe.sources import Source
 
+_KERNEL_FIELDS = ("kernel_size", "kernel_h", "kernel_w")
 _MAY_MAKE_AN_IMAGE = ("Concat", "Deconvolution", "Embed", "InnerProduct", "Interp", "Reshape", "Tile", "Upsample")
 
 
 def with_placeholders(sources: Sequence[Source], layers: Sequence[LayerSpec]) -> list[Source]:
     """`sources`, with no size for a 1x1 image, and with py-faster-rcnn's real size in place of the one it writes."""
-    return [_checked(source, layers) for source in sources]
+    images = {source.sizes[2:] for source in sources if _is_written_image(source)}
+    real: dict[str, tuple[int | None, ...]] = {}
+    if (1, 1) in images:
+        windowed = _under_a_window(layers)
+        real |= {each.blob: (None, None) for each in sources if each.sizes[2:] == (1, 1) and each.blob in windowed}
+    if rcnn.WRITTEN_IMAGE in images and any(layer.kind == "ProposalLayer" for layer in layers):
+        real |= {each.blob: rcnn.LARGEST_IMAGE for each in sources if each.sizes[2:] == rcnn.WRITTEN_IMAGE}
+    return [
+        _resized(each, real[each.blob]) if each.blob in real and _is_written_image(each) else each for each in sources
+    ]
 
 
-def _checked(source: Source, layers: Sequence[LayerSpec]) -> Source:
-    if source.layer.kind != "Input" or len(source.axes) != 4:
-        return source
-    sides: tuple[int | None, ...]
-    if source.sizes[2:] == (1, 1) and _meets_a_window(source.blob, layers):
-        sides = None, None
-    elif source.sizes[2:] == rcnn.WRITTEN_IMAGE and any(layer.kind == "ProposalLayer" for layer in layers):
-        sides = rcnn.LARGEST_IMAGE
-    else:
-        return source
+def _is_written_image(source: Source) -> bool:
+    return source.layer.kind == "Input" and len(source.axes) == 4
+
+
+def _resized(source: Source, sides: tuple[int | None, ...]) -> Source:
     axes = (axis._replace(size=side) for axis, side in zip(source.axes[2:], sides, strict=True))
     return source._replace(axes=(*source.axes[:2], *axes), placeholder=True)
 
 
-def _meets_a_window(blob: str, layers: Sequence[LayerSpec]) -> bool:
-    """Whether a kernel larger than one pixel slides over it. A vector written as Nx100x1x1 meets none."""
-    pixels = {blob}
-    for layer in layers:
-        if layer.kind not in _MAY_MAKE_AN_IMAGE and layer.has_rules and not pixels.isdisjoint(layer.bottoms):
+def _under_a_window(layers: Sequence[LayerSpec]) -> set[str]:
+    """The blobs whose pixels reach a kernel larger than one pixel. A vector written as Nx100x1x1 reaches none."""
+    blobs: set[str] = set()
+    for layer in reversed(layers):
+        if layer.has_rules and layer.kind not in _MAY_MAKE_AN_IMAGE:
             blocks = layer.block("convolution_param"), layer.block("pooling_param")
-            fields = "kernel_size", "kernel_h", "kernel_w"
-            if any(size > 1 for block in blocks for field in fields for size in block.all(field)):
-                return True
-            pixels.update(layer.tops)
-    return False
+            sizes = (size for block in blocks for field in _KERNEL_FIELDS for size in block.all(field))
+            if max(sizes, default=1) > 1 or not blobs.isdisjoint(layer.tops):
+                blobs.update(layer.bottoms)
+    return blobs

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from netfit.errors import suggestion
 from netfit.formats.caffe import forks, schema
+from netfit.formats.caffe.collector import collector_paused
 from netfit.formats.caffe.network import OPTIMIZERS, Instance, LayerSpec, Net, Network, ParamSpec, Solver
 from netfit.formats.caffe.prototxt import Message, parse
 from netfit.formats.caffe.shapes import RULES
@@ -29,6 +30,7 @@ def read(path: Path) -> Model[Network]:
     return from_text(read_text(path), path.name, path)
 
 
+@collector_paused()
 def from_text(file: TextFile, name: str, path: Path | None = None) -> Model[Network]:
     root = _parse(file)
     names = {written.lower() for written in root.fields}

@@ -8,6 +8,7 @@ from math import prod
 from netfit import limits
 from netfit.errors import NetfitError
 from netfit.formats.caffe import Network, geometry
+from netfit.formats.caffe.collector import collector_paused
 from netfit.formats.caffe.graph import Node
 from netfit.formats.caffe.sources import Source
 from netfit.runtimes import Changes, Harm, Knob, Scale, Step
@@ -24,6 +25,7 @@ _MOST_SIZES = 256
 _FEWEST_ROIS = 32
 
 
+@collector_paused()
 def knobs(network: Network, settings: CaffeSettings) -> list[Knob]:
     main = main_net(network, settings)
     nodes = main.nodes()
@@ -38,6 +40,7 @@ def knobs(network: Network, settings: CaffeSettings) -> list[Knob]:
     return [knob for knob in found if knob.steps]
 
 
+@collector_paused()
 def scales(network: Network, settings: CaffeSettings) -> list[Scale]:
     main, batch = main_net(network, settings), settings.batch or 1
     nodes = main.nodes()
@@ -155,8 +158,7 @@ def _input_knob(network: Network, settings: CaffeSettings, main: SizedNet, nodes
     if not sides or not _states_sides(main.sources[0], sides):
         return Knob("input", sides, ())
     steps = []
-    for size, built in reversed(_input_sizes(network, settings, main, nodes, larger=False)):
-        resized = resized_parameters(nodes, built)
+    for size, resized in reversed(_input_sizes(network, settings, main, nodes, larger=False)):
         if size != sides and (settings.training or not resized):
             cost = f"less detail: {format_shape(size)} instead of {format_shape(sides)}"
             note = f"; {format_names(resized, 3)} must be trained afresh" if resized else ""
@@ -188,8 +190,11 @@ def _input_change(settings: CaffeSettings, main: SizedNet, sides: Shape) -> Chan
 
 def _input_sizes(
     network: Network, settings: CaffeSettings, main: SizedNet, nodes: Sequence[Node], *, larger: bool
-) -> list[tuple[Shape, list[Node]]]:
-    """Sizes that Caffe can build, smallest first: whole strides from the present one, near its aspect ratio."""
+) -> list[tuple[Shape, list[str]]]:
+    """Sizes that Caffe can build, smallest first: whole strides from the present one, near its aspect ratio.
+
+    Each comes with the layers whose parameters it changes.
+    """
     sides, stride = _sides(main), _stride(nodes)
     long, step = max(sides), stride
     while long > _MOST_STEPS * step:
@@ -201,7 +206,7 @@ def _input_sizes(
         if built and count > 0 and too_large(built):
             break
         if built:
-            sizes.append((size, built))
+            sizes.append((size, resized_parameters(nodes, built)))
     return sizes
 
 

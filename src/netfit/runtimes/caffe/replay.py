@@ -9,6 +9,7 @@ from math import prod
 
 from netfit.errors import FileError
 from netfit.formats.caffe import Network, forks
+from netfit.formats.caffe.collector import collector_paused
 from netfit.formats.caffe.graph import Node, infer_shapes
 from netfit.formats.caffe.prototxt import Message
 from netfit.runtimes import Layer, Replay
@@ -23,6 +24,7 @@ from netfit.runtimes.caffe.sizing import SizedNet, main_net, tested_nets
 _BOX_LIST_KINDS = ("DetectionOutput", "MultiBoxLoss")
 
 
+@collector_paused()
 def replay(network: Network, settings: CaffeSettings) -> Replay:
     main = main_net(network, settings)
     nodes = main.nodes()

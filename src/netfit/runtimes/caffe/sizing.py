@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from netfit.errors import SettingError
 from netfit.formats.caffe import Network
+from netfit.formats.caffe.collector import collector_paused
 from netfit.formats.caffe.forks.boxes import IN_TEST, IN_TRAINING, Boxes
 from netfit.formats.caffe.forks.rcnn import brings_regions
 from netfit.formats.caffe.graph import Node, infer_shapes, sources_of
@@ -93,6 +94,7 @@ def shares_input(sources: Sequence[Source], main: SizedNet) -> bool:
     return bool(sources and main.sources) and sources[0].layer.message is main.sources[0].layer.message
 
 
+@collector_paused()
 def resolve(network: Network, settings: CaffeSettings) -> CaffeSettings:
     _refuse_misplaced(settings)
     options = settings.options

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from netfit.formats.caffe.graph import Node
 from netfit.memory import Category
-from netfit.runtimes.caffe.blobs import Blob, Memory, SyncedMemory
+from netfit.runtimes.caffe.blobs import ELEMENT_BYTES, Blob, Memory, SyncedMemory
 
 
 class Context(NamedTuple):
@@ -55,7 +55,7 @@ class Layer:
         return Blob(self.memory, count, category, self.index, label)
 
     def buffer(self, count: int, label: str, category: Category = Category.WORKSPACE) -> SyncedMemory:
-        return self.blob(count, label, category).data
+        return SyncedMemory(self.memory, ELEMENT_BYTES * count, category, self.index, label)
 
     def saved(self, count: int, label: str) -> SyncedMemory:
         """Values of the forward pass that are kept for the backward pass."""
@@ -127,10 +127,10 @@ class Unknown(Layer):
     """A layer without rules, or after one. It may run on the host, pass no gradient, or only rename a bottom."""
 
     def forward(self) -> None:
+        by_size, in_place = {each.data.size: each for each in self.bottoms}, set(self.bottoms)
         for top in self.tops:
-            twin = next((each for each in self.bottoms if each.data.size == top.data.size), None)
-            if twin and top not in self.bottoms:
-                top.share(twin)
+            if top.data.size in by_size and top not in in_place:
+                top.share(by_size[top.data.size])
             elif not self.bottoms:
                 top.data.touch_host()
 
