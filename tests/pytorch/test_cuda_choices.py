@@ -170,9 +170,9 @@ def test_against_a_real_gpu(precision):
     assert estimated == pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.1)
 
 
-def test_cards_of_one_generation_share_a_trace_and_keep_their_own_contexts():
+def test_cards_of_one_capability_share_a_trace_and_keep_their_own_contexts():
     job = prepare(ConvNet(), mode="train", batch=8, input=(32, 32), device="rtx-3060")
-    small, large, older = (netfit.Estimate(job.on(find_device(name))) for name in ("rtx-3060", "rtx-4090", "t4"))
+    small, large, older = (netfit.Estimate(job.on(find_device(name))) for name in ("rtx-3060", "rtx-3090", "t4"))
     assert small.timeline.buffers[-1] is large.timeline.buffers[-1] is not older.timeline.buffers[-1]
-    more = 3 * (128 - 28) << 20
+    more = 3 * (82 - 28) << 20
     assert (large.peak_bytes - small.peak_bytes, large.need.likely - small.need.likely) == (more, more)

@@ -47,9 +47,13 @@ def train(original, lines, batch, shape):
     return profiled_peak(work), gradients
 
 
+NO_HOLES = {"MALLOC_MMAP_THRESHOLD_": 4096}
+"""The holes in the heap do not shrink with the tensors, and in networks this small they would decide."""
+
+
 def fitted(model, share, vary, **settings):
     """Fit into the memory that the job would take with only a share of its tensors."""
-    settings = on_cpu({"mode": "train", **settings})
+    settings = on_cpu({"mode": "train", **settings, "options": NO_HOLES})
     original = netfit.estimate(model, **settings)
     budget = original.peak_bytes - int((1 - share) * requested(original))
     return netfit.fit(model, budget=budget, vary=vary, optimistic=True, **settings)
@@ -68,9 +72,6 @@ def fitted(model, share, vary, **settings):
 )
 def test_the_peak_falls_as_promised_and_the_gradients_stay(model, batch, shape, vary, share, tolerance):
     answer = fitted(model, share, vary, batch=batch, input=shape)
-    if not answer.fits:  # The holes in the heap do not shrink with the tensors, so ask for the least that is possible.
-        settings = on_cpu({"mode": "train", "batch": batch, "input": shape})
-        answer = netfit.fit(model, budget=answer.best.need.likely, vary=vary, optimistic=True, **settings)
     assert answer.fits
     before, gradients = train(model, [], batch, shape)
     after, new_gradients = train(model, answer.choice.instructions, batch, shape)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import threading
 
 import psutil
@@ -105,20 +106,18 @@ def test_inference_mode_outside_or_inside_changes_nothing():
 @pytest.mark.parametrize(
     ("forward", "named", "options", "largest"),
     [
-        (lambda self, x: self.a(x).nonzero().float(), "nonzero", {"selected": 0.5}, 50 * 2 * 8),
-        (lambda self, x: x[self.a(x) > 0], "mask", {"selected": 1}, 400),
-        (lambda self, x: self.a(x).masked_select(x > 0), "masked_select", {"selected": 1}, 400),
-        (lambda self, x: self.a(x).unique(), "unique", {"selected": 1}, 800),
-        (lambda self, x: x.repeat(9, 1) if self.a(x).sum() > 0 else x, "item", {"item": 1}, 3600),
-        (lambda self, x: x.repeat(int(self.a(x)[0].tolist()[0]), 1), "tolist", {"item": 3}, 1200),
+        (lambda self, x: self.a(x).nonzero().float(), "selected", {"selected": 0.5}, 50 * 2 * 8),
+        (lambda self, x: x[self.a(x) > 0], "selected", {"selected": 1}, 100 * 2 * 8),
+        (lambda self, x: self.a(x).masked_select(x > 0), "selected", {"selected": 1}, 400),
+        (lambda self, x: self.a(x).unique(), "selected", {"selected": 1}, 800),
+        (lambda self, x: x.repeat(9, 1) if self.a(x).sum() > 0 else x, "taken to be", {"item": 1}, 3600),
+        (lambda self, x: x.repeat(int(abs(self.a(x)[0].tolist()[0])), 1), "made up", {"item": 3}, 1200),
     ],
 )
 def test_a_data_dependent_operator_is_named_and_can_be_given_a_size(forward, named, options, largest):
     model = nn.Sequential(Calls(forward, a=nn.Linear(10, 10)))
-    with pytest.raises(
-        netfit.NetfitError, match=rf"test_models.py:\d+: 0 \(Calls\).*{named}.*--set {next(iter(options))}="
-    ):
-        netfit.estimate(model, batch=10)
+    (assumed,) = netfit.estimate(model, batch=10).warnings
+    assert re.search(rf"{named}.* at test_models.py:\d+", assumed)
     answer = netfit.estimate(model, batch=10, options=options)
     assert max(buffer.size for buffer in answer.timeline.buffers if buffer.category == "activations") == largest
     assert "taken to" in answer.warnings[0]

@@ -101,8 +101,10 @@ def test_an_encoder_takes_a_padding_mask_in_inference():
 
 
 def test_pytorchs_own_tests_of_a_tensor_need_no_option():
-    causal = Calls(lambda self, x: self.body(x, nn.Transformer.generate_square_subsequent_mask(512)), body=encoder())
-    assert sizes(netfit.estimate(causal, mode="train", input=(512, 16)), "triu output")[0] == 512 * 512 * 4
+    mask = nn.Transformer.generate_square_subsequent_mask
+    causal = Calls(lambda self, x: self.body(x, mask(512, x.device)), body=encoder())
+    answer = netfit.estimate(causal, mode="train", input=(512, 16))
+    assert (sizes(answer, "triu output")[0], answer.warnings) == (512 * 512 * 4, [])
     sampled = with_layer(lambda self, x: torch.distributions.Normal(self.layer(x), 1.0).log_prob(x[:, :5]))
     assert sizes(netfit.estimate(sampled, mode="train", batch=3), "log_softmax output")[0] == 3 * 5 * 4
 

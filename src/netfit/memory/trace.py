@@ -78,6 +78,8 @@ class Buffer:
     """What rules and findings know it by; None if none of them asks."""
     stream: int = 0
     """The CUDA stream that it was allocated on."""
+    site: str | None = None
+    """The line of the user's own program that allocated it, as `file:line`."""
 
 
 class Alloc(NamedTuple):

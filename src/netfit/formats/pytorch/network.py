@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from netfit.errors import NetfitError, SettingError
+from netfit.formats.pytorch.internals import own_parameters, submodules
 from netfit.formats.pytorch.weightless import without_weights
 from netfit.shapes import Shape
 
@@ -83,8 +84,8 @@ class Network(ABC):
 
 def first_layer(module: nn.Module) -> nn.Module | None:
     """The first leaf that has parameters. Attention counts as one, since the layer inside it is its last."""
-    leaves = (each for each in module.modules() if not each._modules or isinstance(each, nn.MultiheadAttention))
-    return next((each for each in leaves if each._parameters), None)
+    leaves = (each for each in module.modules() if not submodules(each) or isinstance(each, nn.MultiheadAttention))
+    return next((each for each in leaves if own_parameters(each)), None)
 
 
 def made_up(shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from netfit.errors import SettingError
+from netfit.formats.pytorch.internals import submodules
 from netfit.formats.pytorch.network import Network, refusing
 from netfit.formats.pytorch.weightless import HOST, copy_with, lazy_like
 
@@ -68,7 +69,7 @@ def _unwrapped(module: nn.Module, name: str) -> nn.Module:
         return _unwrapped(module.module, name)
     if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
         raise SettingError(f"{name} is TorchScript, which cannot be traced; pass the module that it was made from")
-    return module._modules.get("_orig_mod") or module
+    return submodules(module).get("_orig_mod") or module
 
 
 def _refuse_classes(name: str, classes: int | None) -> None:

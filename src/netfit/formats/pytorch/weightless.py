@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from netfit.formats.pytorch.internals import Interceptor, forward_hooks, tree_leaves
 from netfit.units import KIB, MIB
 
 META = torch.device("meta")
@@ -68,15 +67,6 @@ def _names_gpu(value: object) -> bool:
     return type(value) is int or (isinstance(value, str | torch.device) and str(value).startswith("cuda"))
 
 
-class Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Sees every operator below autograd."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled here, so spare each operator the wrapper that hides it from the compiler."""
-        return False
-
-
 class _Weightless(Interceptor):  # type: ignore[no-untyped-call]
     """Puts uninitialised and large tensors on meta. Small ones stay real, since constructors compute with them."""
 
@@ -100,7 +90,7 @@ class _Weightless(Interceptor):  # type: ignore[no-untyped-call]
 @contextmanager
 def without_weights() -> Iterator[None]:
     """Modules built inside have no memory behind their weights."""
-    with WithoutCuda(HOST), _Weightless():  # type: ignore[no-untyped-call]
+    with WithoutCuda(HOST), _Weightless():
         yield
 
 
@@ -122,7 +112,7 @@ def _uncopyable(module: nn.Module, tensors: dict[int, Any]) -> dict[int, Any]:
     skipped = tensors | {id(each): each for each in module.modules()}
     for each in module.modules():
         attributes = [value for name, value in vars(each).items() if name not in bookkeeping]
-        for value in [*attributes, *each._forward_hooks.values(), *each._forward_pre_hooks.values()]:
+        for value in [*attributes, *forward_hooks(each)]:
             try:
                 copy.deepcopy(value, dict(skipped))
             except (TypeError, RuntimeError):

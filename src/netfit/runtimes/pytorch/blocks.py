@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from netfit.formats.pytorch.internals import own_parameters, submodules
 from netfit.memory import Category
 from netfit.runtimes.pytorch.checkpointing import runs_in_order
-from netfit.runtimes.pytorch.tracing import Recording
-from netfit.runtimes.pytorch.tracing.layers import Visit
+from netfit.runtimes.pytorch.recording import Recording, Visit
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -72,15 +72,15 @@ def _by_submodule(recording: Recording, batch: int) -> tuple[Counter[str], Count
 
 def _candidates(name: str, module: nn.Module, visits: Mapping[str, Visit]) -> Iterator[tuple[str, Sequence[str]]]:
     """Each block's name and its submodules: the repeated units of a network, and runs of a plain stack of layers."""
-    children = [(f"{name}.{key}".lstrip("."), child) for key, child in module._modules.items() if child is not None]
+    children = [(f"{name}.{key}".lstrip("."), child) for key, child in submodules(module).items() if child is not None]
     if any(path not in visits for path, _ in children):
         children = [(path, child) for path, child in children if path in visits]  # The others are used twice.
-    elif runs_in_order(module) and not any(child._modules for _, child in children):
+    elif runs_in_order(module) and not any(submodules(child) for _, child in children):
         yield from _runs(name, [visits[path] for path, _ in children])
     for path, child in children:
         if _is_stack(child):
             yield from _candidates(path, child, visits)
-        elif child._modules:
+        elif submodules(child):
             yield path, [path]
 
 
@@ -88,10 +88,10 @@ def _is_stack(module: nn.Module) -> bool:
     """Whether it holds repeated units or a long run of layers, and so is better taken apart than as one block."""
     if type(module).forward is nn.Module.forward:
         return True
-    if runs_in_order(module) and sum(bool(child._parameters) for child in module.children()) > 3:
+    if runs_in_order(module) and sum(bool(own_parameters(child)) for child in module.children()) > 3:
         return True
     for container in module.modules():
-        units = Counter(type(child) for child in container.children() if child._modules)
+        units = Counter(type(child) for child in container.children() if submodules(child))
         if isinstance(container, _CONTAINERS) and any(_repeats(kind, count) for kind, count in units.items()):
             return True
     return False

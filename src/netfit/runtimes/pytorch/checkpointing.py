@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from netfit.errors import SettingError, suggestion
+from netfit.formats.pytorch.internals import submodules
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -55,7 +56,7 @@ def find_block(module: nn.Module, name: str) -> tuple[nn.Module, range | None]:
         if type(owner).forward is nn.Module.forward:
             raise SettingError(f"checkpoint: {name} is never called itself; name the blocks inside it")
         return owner, None
-    if not runs_in_order(owner) or not int(run[2]) <= int(run[3]) < len(owner._modules):
+    if not runs_in_order(owner) or not int(run[2]) <= int(run[3]) < len(submodules(owner)):
         raise SettingError(
             f"checkpoint: {name} is not a run of an nn.Sequential's children; write it like features.0-4"
         )
@@ -85,7 +86,7 @@ class _InRuns:
         self.runs: dict[int, int] = {}
 
     def __call__(self, value: Any) -> Any:
-        children: list[Any] = list(self.module._modules.values())
+        children: list[Any] = list(submodules(self.module).values())
         position = 0
         while position < len(children):
             run = children[position : self.runs.get(position, position)]

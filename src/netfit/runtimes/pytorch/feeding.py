@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from netfit.errors import SettingError
 from netfit.formats.pytorch import Feed, Network
+from netfit.formats.pytorch.internals import tree_leaves, tree_map_only
 from netfit.formats.pytorch.network import made_up, refusing
 from netfit.formats.pytorch.own import import_object
 from netfit.runtimes.pytorch.options import PyTorchSettings

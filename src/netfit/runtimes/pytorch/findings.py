@@ -10,9 +10,9 @@ from netfit.runtimes import Finding
 from netfit.runtimes.pytorch.kernels.roles import KernelRole
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.pressure import least_needed
+from netfit.runtimes.pytorch.recording import Recording
 from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.runtimes.pytorch.settings import FUSABLE
-from netfit.runtimes.pytorch.tracing import Recording
 from netfit.units import format_names, format_size
 
 _NOTABLE = 0.05

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from torch.nn.modules.batchnorm import _BatchNorm
-
 from netfit.errors import NetfitError
 from netfit.formats.pytorch import Network
+from netfit.formats.pytorch.internals import BatchNorm
 from netfit.memory import Category
 from netfit.runtimes import Harm, Knob, Scale, Step
 from netfit.runtimes.knobs import divisors
 from netfit.runtimes.pytorch.blocks import WHOLE_PASS, find_blocks
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.plans import checkpoint_plans
+from netfit.runtimes.pytorch.recording import Recording
 from netfit.runtimes.pytorch.recordings import recording_of
 from netfit.runtimes.pytorch.settings import FUSABLE
-from netfit.runtimes.pytorch.tracing import Recording
 from netfit.runtimes.size_knobs import (
     MOST_TOKENS,
     PIXEL_STEP,
@@ -80,7 +79,7 @@ def scales(network: Network, settings: PyTorchSettings) -> list[Scale]:
 
 def _normalises_batches(network: Network, settings: PyTorchSettings) -> bool:
     modules = network.template(settings.options.num_classes).modules()
-    return settings.training and any(isinstance(each, _BatchNorm) for each in modules)
+    return settings.training and any(isinstance(each, BatchNorm) for each in modules)
 
 
 def _least_batch(network: Network, settings: PyTorchSettings) -> int:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from netfit.memory import Category
 from netfit.runtimes.pytorch.blocks import CheckpointBlock
+from netfit.runtimes.pytorch.recording import Recording
 from netfit.runtimes.pytorch.roles import TensorRole
-from netfit.runtimes.pytorch.tracing import Recording
 
 _LEVELS = 64
 """The most plans, unless there are more blocks: those near the budget each cost the search a replay."""

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 
 from netfit.devices import Device
 from netfit.formats.pytorch import Network
+from netfit.runtimes.pytorch.loop_driver import record
 from netfit.runtimes.pytorch.options import PyTorchSettings
-from netfit.runtimes.pytorch.tracing import Recording, record
+from netfit.runtimes.pytorch.recording import Recording
 
 _EVENTS_KEPT = 400_000
 """About 50 MiB, or a whole search of a network of some hundred layers."""
@@ -20,19 +21,19 @@ _recent: WeakKeyDictionary[Network, dict[Hashable, tuple[PyTorchSettings, Record
 
 def recording_of(network: Network, settings: PyTorchSettings) -> Recording:
     recent = _recent.setdefault(network, {})
-    settings = replace(settings, device=_generation_of(settings.device))
-    key = _key(settings)
+    shared, own = _key(replace(settings, device=_generation_of(settings.device))), _key(settings)
+    found = recent.pop(own, None) or recent.pop(shared, None) or (settings, record(network, settings))
+    key = own if found[1].is_for_one_card else shared
     # The settings are kept too, so that no other object can take the id of one among their options.
-    recent[key] = recent.pop(key) if key in recent else (settings, record(network, settings))
+    recent[key] = found
     while len(recent) > 1 and sum(len(each.trace.events) for _, each in recent.values()) > _EVENTS_KEPT:
         del recent[next(iter(recent))]
     return recent[key][1]
 
 
 def _generation_of(device: Device) -> Device:
-    """All that the choice of kernels and workspaces goes by, so that cards of one generation share a recording."""
-    capability = device.compute_capability and (device.compute_capability[0], 0)
-    return Device(device.kind, device.kind, compute_capability=capability, profile=device.profile)
+    """All that the choice of kernels and workspaces goes by, so that cards alike in that share a recording."""
+    return Device(device.kind, device.kind, compute_capability=device.compute_capability, profile=device.profile)
 
 
 def _key(settings: PyTorchSettings) -> Hashable:

@@ -18,7 +18,7 @@ from netfit.bounds import Bounded
 from netfit.devices import Device
 from netfit.devices.context import Stack, context_cost
 from netfit.memory import HOST, HOST_OUTSIDE, MAIN, OUTSIDE, Category, Pool, Trace
-from netfit.memory.cuda_cache import CUDA_CACHE
+from netfit.memory.cuda_cache import CUDA_CACHE, CudaCacheConfig
 from netfit.memory.heap import MeanHeap, PinOdds
 from netfit.memory.trace import Alloc
 from netfit.units import MIB
@@ -39,8 +39,8 @@ _HEAP = Pool(MeanHeap(PinOdds(1 / 8, 1 / 8)))
 """The odds were fitted to the resident peaks of torchvision's networks, in inference and in training."""
 
 
-def new_trace(device: Device) -> Trace:
-    trace = Trace(CUDA_CACHE if device.is_gpu else _HEAP)
+def new_trace(device: Device, allocator: CudaCacheConfig | None = None) -> Trace:
+    trace = Trace(_HEAP if not device.is_gpu else Pool(allocator) if allocator else CUDA_CACHE)
     if device.is_gpu:
         trace.add_baseline(0, "CUDA context")
         trace.add_baseline(_CUDA_BUILD, "Python and PyTorch", HOST_OUTSIDE)
@@ -59,9 +59,9 @@ def with_context(trace: Trace, card: Device) -> Trace:
     return own
 
 
-def weights_pool(device: Device) -> Pool:
+def weights_pool(device: Device) -> Pool | None:
     """On the CPU weights are allocated one after another and never freed, so they leave no holes."""
-    return CUDA_CACHE if device.is_gpu else MAIN
+    return None if device.is_gpu else MAIN
 
 
 @contextmanager

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from netfit.bounds import Bounded
 from netfit.devices import Device
 from netfit.devices.cudnn.sizes import generation
+from netfit.formats.pytorch.internals import suggest_memory_format
 from netfit.runtimes.pytorch.kernels.roles import KernelRole
 
 Release: TypeAlias = tuple[int, int]

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from netfit.devices.cudnn.sizes import AMPERE, VOLTA
+from netfit.formats.pytorch.internals import attention_priority
 from netfit.runtimes.pytorch.kernels.call import KernelTarget
 
 switches: Any = torch.backends.cuda
@@ -72,7 +73,7 @@ def choose_backend(call: Attention, target: KernelTarget) -> SDPBackend:
 
 
 def _priority_order(target: KernelTarget) -> tuple[SDPBackend, ...]:
-    order = tuple(map(SDPBackend, torch._C._get_sdp_priority_order()))
+    order = tuple(map(SDPBackend, attention_priority()))
     is_default = order[: len(_DEFAULT_ORDER)] == _DEFAULT_ORDER
     return _CUDNN_FIRST if is_default and _prefers_cudnn(target) else order
 

@@ -40,8 +40,7 @@ def attention(recorder: Recorder, *args: Any, scale: float | None = None, enable
 
 def _takes_fast_path(recorder: Recorder) -> bool:
     """In inference `nn.MultiheadAttention` has a kernel of its own, which on the CPU makes the whole matrix."""
-    layers = recorder.layers
-    module = layers.modules[layers.running[-1]] if layers.running else None
+    module = recorder.layers.running_module
     is_inference = not torch.is_grad_enabled() and not (module and module.training)
     return isinstance(module, nn.MultiheadAttention) and is_inference and module.batch_first
 

@@ -2,12 +2,11 @@
 
 CUDA's lists are those of ATen/autocast_mode.h at pytorch/pytorch cf30153c4c13, less the deprecated operators, with
 cuDNN's recurrent layers. The CPU's are the commoner part of autocast_mode.cpp's. Whether it is on, and its type, are
-kept in PyTorch's switches for the CPU: every build has them, and `checkpoint` restores them.
+read from PyTorch's own switches.
 """
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -17,6 +16,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from netfit.formats.pytorch.internals import is_traced, is_view
 from netfit.runtimes.pytorch.feeding import tensors_in
 
 
@@ -26,6 +26,8 @@ class Policy(Enum):
     FLOAT_RESULT = auto()
     """Ask the operator for a float32 result, unless the caller named a type."""
     WIDEST = auto()
+    FLOAT_AND_BACK = auto()
+    """Work in float32, and convert the result to the input's type."""
 
 
 _LOWER = """conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input conv_transpose3d.input prelu addmm
@@ -66,42 +68,51 @@ CPU = _policies(
     }
 )
 
+TORCHVISION = _policies(
+    {Policy.FLOAT: "torchvision::nms", Policy.FLOAT_AND_BACK: "torchvision::roi_align torchvision::deform_conv2d"}
+)
+"""From torchvision/csrc/ops/autocast."""
+
 _SOFTMAXES = ("softmax.int", "log_softmax.int")
 
 
 class Autocast:
     def __init__(self, on_gpu: bool) -> None:
-        self.on_gpu = on_gpu
-        self.policies = CUDA if on_gpu else CPU
+        self.kind = "cuda" if on_gpu else "cpu"
+        self.policies = (CUDA if on_gpu else CPU) | TORCHVISION
         self._weights: dict[Tensor, Tensor] = {}
 
     def applies(self, name: str) -> bool:
-        return name in self.policies and torch.is_autocast_enabled("cpu")
+        return name in self.policies and torch.is_autocast_enabled(self.kind)
 
     def call(self, name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Cast the arguments and call the operator, with autocast off inside it."""
-        torch.set_autocast_enabled("cpu", False)
+        torch.set_autocast_enabled(self.kind, False)
         try:
             policy = self.policies[name]
             if policy is Policy.FLOAT_RESULT:
                 names_type = "dtype" in kwargs or isinstance(args[-1], torch.dtype)
                 return (
-                    op(*args, **kwargs) if names_type or not _eligible(args[0]) else _in_float(name, op, args, kwargs)
+                    op(*args, **kwargs)
+                    if names_type or not self._eligible(args[0])
+                    else _in_float(name, op, args, kwargs)
                 )
-            dtype = torch.get_autocast_dtype("cpu")
-            if policy is Policy.FLOAT or (policy is Policy.WIDEST and _has_float(args)):
+            if policy is Policy.FLOAT_AND_BACK:
+                return op(*(self._cast(each, torch.float32) for each in args), **kwargs).to(args[0].dtype)
+            dtype = torch.get_autocast_dtype(self.kind)
+            if policy is Policy.FLOAT or (policy is Policy.WIDEST and self._has_float(args)):
                 dtype = torch.float32
             return op(*(self._cast(each, dtype) for each in args), **kwargs)
         finally:
-            torch.set_autocast_enabled("cpu", True)
+            torch.set_autocast_enabled(self.kind, True)
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:
         """`cached_cast`: a trained weight's narrow copy is kept until the outermost autocast ends."""
         if isinstance(value, list):
             return [self._cast(each, dtype) for each in value]
-        if not _eligible(value) or value.dtype == dtype:
+        if not self._eligible(value) or value.dtype == dtype:
             return value
-        is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not value._is_view()
+        is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not is_view(value)
         if not is_weight or not torch.is_autocast_cache_enabled() or torch.is_inference_mode_enabled():
             return value.to(dtype)
         if value not in self._weights:
@@ -110,30 +121,23 @@ class Autocast:
         return self._weights[value]
 
     @contextmanager
-    def standing_in(self) -> Iterator[None]:
-        """Make `torch.autocast` for the meta device, or for the GPU that it stands for, switch this one."""
-        construct, clear, thread = torch.autocast.__init__, torch.clear_autocast_cache, threading.get_ident()
-
-        def init(context: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
-            if threading.get_ident() == thread and (device_type == "meta" or (self.on_gpu and device_type == "cuda")):
-                device_type, dtype = "cpu", dtype or (torch.float16 if self.on_gpu else torch.bfloat16)
-            construct(context, device_type, dtype, *args, **kwargs)
+    def clearing_with_pytorchs(self) -> Iterator[None]:
+        """Drop the narrow copies of weights whenever PyTorch drops its own."""
+        clear = torch.clear_autocast_cache
 
         def clear_both() -> None:
             self._weights.clear()
             clear()
 
-        clearing = mock.patch.object(torch, "clear_autocast_cache", clear_both)
-        with mock.patch.object(torch.autocast, "__init__", init), clearing:
+        with mock.patch.object(torch, "clear_autocast_cache", clear_both):
             yield
 
+    def _eligible(self, value: Any) -> bool:
+        is_float = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+        return bool(is_float and (value.is_cuda if self.kind == "cuda" else is_traced(value) or value.dim()))
 
-def _eligible(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_meta and value.is_floating_point() and value.dtype != torch.float64
-
-
-def _has_float(args: Sequence[Any]) -> bool:
-    return any(_eligible(tensor) and tensor.dtype == torch.float32 for tensor in tensors_in(args))
+    def _has_float(self, args: Sequence[Any]) -> bool:
+        return any(self._eligible(tensor) and tensor.dtype == torch.float32 for tensor in tensors_in(args))
 
 
 def _in_float(name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

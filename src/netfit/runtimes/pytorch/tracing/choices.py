@@ -6,25 +6,21 @@ and sits above autograd, so it also sees the calls that other operators make, an
 
 from __future__ import annotations
 
-import importlib
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from netfit.formats.pytorch.internals import SPARE_KEY, SPARE_KEY_NAME, dispatching_everything, is_traced
 from netfit.runtimes.pytorch.kernels.call import layout_of
 from netfit.runtimes.pytorch.tracing import autocast
 from netfit.runtimes.pytorch.tracing.attention import attention
 from netfit.runtimes.pytorch.tracing.fused import GRU, LSTM, PLAIN, pack, packed_recurrent, recurrent, rms_norm
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
-
-_KEY_NAME = "TESTING_ONLY_GenericMode"
-_KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 
 _active = threading.local()
 
@@ -68,37 +64,47 @@ _CHOICES: dict[str, Callable[..., Any]] = {
 
 
 def _kernel(name: str, op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    recorder = _active.recorder
     if _active.autocast.applies(name):
         return _active.autocast.call(name, op, args, kwargs)
-    if name in _CHOICES and args[0].is_meta:
-        result = _CHOICES[name](_active.recorder, *args, **kwargs)
+    if name in _CHOICES and is_traced(args[0]) and recorder.placement.of(args[0]) is recorder.ledger.home:
+        result = _CHOICES[name](recorder, *args, **kwargs)
         if result is not NotImplemented:
             return result
-    return op.redispatch(keys.remove(_KEY), *args, **kwargs)
+    return op.redispatch(keys.remove(SPARE_KEY), *args, **kwargs)
+
+
+def _operator(name: str) -> Any:
+    namespace, _, name = name.rpartition("::")
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
+
+
+def _late_kernel(name: str, *args: Any, **kwargs: Any) -> Any:
+    """For an operator of a library that may be imported later."""
+    return _kernel(name, _operator(name), *args, **kwargs)
 
 
 @cache
-def _registered() -> tuple[Any, Any]:
-    """The kernels last as long as these two objects."""
+def _registered() -> tuple[Any, ...]:
+    """The kernels last as long as these objects."""
     library: Any = torch.library.Library
-    others, chosen = library("_", "IMPL"), library("aten", "IMPL")
-    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    others, aten, vision = library("_", "IMPL"), library("aten", "IMPL"), library("torchvision", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, SPARE_KEY_NAME)
     for name in {*_CHOICES, *autocast.CUDA, *autocast.CPU}:
-        packet, _, overload = name.partition(".")
-        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        chosen.impl(name, partial(_kernel, name, op), _KEY_NAME, with_keyset=True)
-    return others, chosen
+        aten.impl(name, partial(_kernel, name, _operator(name)), SPARE_KEY_NAME, with_keyset=True)
+    for name in autocast.TORCHVISION:
+        vision.impl(name, partial(_late_kernel, name), SPARE_KEY_NAME, with_keyset=True)
+    return others, aten, vision
 
 
 @contextmanager
 def choosing_for(recorder: Recorder) -> Iterator[None]:
+    """In this thread, make the choices of the recorder's device."""
     _registered()
     _active.recorder, _active.autocast = recorder, autocast.Autocast(recorder.device.is_gpu)
-    optimizers = importlib.import_module("torch.optim.optimizer")
-    devices = [*optimizers._get_fused_kernels_supported_devices(), "meta"]
-    fusable = mock.patch.object(optimizers, "_get_fused_kernels_supported_devices", devices.copy)
     try:
-        with fusable, _active.autocast.standing_in(), torch._C._IncludeDispatchKeyGuard(_KEY):
+        with _active.autocast.clearing_with_pytorchs(), dispatching_everything():
             yield
     finally:
         del _active.recorder, _active.autocast

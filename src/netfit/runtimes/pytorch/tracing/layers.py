@@ -2,89 +2,114 @@
 
 from __future__ import annotations
 
+import weakref
 from bisect import bisect_right
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from netfit.formats.pytorch.internals import current_node, next_node_number, node_number, submodules, version_of
 from netfit.runtimes.pytorch.feeding import tensors_in
-from netfit.shapes import Shape
-
-
-@dataclass(slots=True)
-class Visit:
-    """What was seen of one submodule."""
-
-    name: str
-    kind: str
-    is_leaf: bool
-    order: int | None = None
-    """Its place among first calls; None if it was never called."""
-    shape: Shape | None = None
-    output_bytes: int = 0
-    parameters: int = 0
-    flops: int = 0
-    """Of its own operators in one forward pass, for the whole batch."""
-    changes_input: bool = False
-
-    @property
-    def title(self) -> str:
-        return f"{self.name} ({self.kind})" if self.name else self.kind
+from netfit.runtimes.pytorch.recording import Visit
 
 
 class LayerWatch:
-    """Hooks every submodule of a module that is ours to change. A layer is a position in `named_modules`."""
+    """Follows the calls of modules. A layer is a position in `visits`."""
 
-    def __init__(self, root: nn.Module) -> None:
-        self.modules = list(root.modules())
-        self.visits = [Visit(name, type(each).__name__, not each._modules) for name, each in root.named_modules()]
+    def __init__(self) -> None:
+        self.visits: list[Visit] = []
         self.running: list[int] = []
         self.in_first_pass = True
-        self._versions: list[list[int]] = []
+        self.roots = 0
+        """How many modules have been added with their submodules."""
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._layers: dict[int, int] = {}
+        self._versions: list[list[int] | None] = []
         self._first_nodes = [0]
         self._node_layers: list[int | None] = [None]
-        for layer, module in enumerate(self.modules):
-            module.register_forward_pre_hook(partial(self._enter, layer), prepend=True)
-            module.register_forward_hook(partial(self._leave, layer), always_call=True)
+        self._measured: set[int] = set()
+
+    def add(self, root: nn.Module, prefix: str = "") -> None:
+        """Number a module and its submodules, but for those that have their numbers."""
+        self.roots += 1
+        for name, module in root.named_modules(prefix=prefix):
+            if self.layer_of(module) is None:
+                self._layers[id(module)] = len(self.visits)
+                self._modules.append(weakref.ref(module))
+                self.visits.append(Visit(name, type(module).__name__, not submodules(module)))
+
+    def hook(self, root: nn.Module) -> None:
+        """Follow one module, which must be ours to change."""
+        self.add(root)
+        for module in root.modules():
+            module.register_forward_pre_hook(self._enter, prepend=True)
+            module.register_forward_hook(self._leave, always_call=True)
+
+    @contextmanager
+    def hooking_all(self) -> Iterator[None]:
+        """Follow every module of the process."""
+        hooks = nn.modules.module
+        before = hooks.register_module_forward_pre_hook(self._enter)
+        with before, hooks.register_module_forward_hook(self._leave, always_call=True):
+            yield
+
+    def layer_of(self, module: object) -> int | None:
+        layer = self._layers.get(id(module))
+        return layer if layer is not None and self._modules[layer]() is module else None
+
+    def alive(self) -> Iterator[tuple[int, nn.Module]]:
+        return ((layer, module) for layer, each in enumerate(self._modules) if (module := each()) is not None)
+
+    @property
+    def running_module(self) -> nn.Module | None:
+        return self._modules[self.running[-1]]() if self.running else None
 
     def owner(self, node: Any) -> int | None:
         """The innermost running layer, or else the one in which the autograd `node` was made."""
         if self.running:
             return self.running[-1]
-        return None if node is None else self._node_layers[bisect_right(self._first_nodes, node._sequence_nr()) - 1]
+        return None if node is None else self._node_layers[bisect_right(self._first_nodes, node_number(node)) - 1]
 
     def innermost(self, frames: Iterable[tuple[FrameType, int]]) -> Visit | None:
         """The submodule of the first of some frames that is in a method of one."""
-        visits = {id(module): visit for module, visit in zip(self.modules, self.visits, strict=True)}
-        return next(filter(None, (visits.get(id(frame.f_locals.get("self"))) for frame, _ in frames)), None)
+        layers = (self.layer_of(frame.f_locals.get("self")) for frame, _ in frames)
+        return next((self.visits[layer] for layer in layers if layer is not None), None)
 
-    def _enter(self, layer: int, _module: nn.Module, args: tuple[Any, ...]) -> None:
+    def count_flops(self, flops: int) -> None:
+        if self.running and self._versions[-1] is not None:
+            self.visits[self.running[-1]].flops += flops
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self.layer_of(module) is None:
+            self.add(module, type(module).__name__ if self.roots else "")
+        layer = self._layers[id(module)]
         self.running.append(layer)
         self._note_nodes()
-        if self.in_first_pass:
-            self._versions.append(_versions(args))
-            if self.visits[layer].order is None:
-                self.visits[layer].order = len(self._first_nodes)
+        is_first_pass = self.in_first_pass and self.running[0] not in self._measured and current_node() is None
+        self._versions.append(_versions(args) if is_first_pass else None)
+        if is_first_pass and self.visits[layer].order is None:
+            self.visits[layer].order = len(self._first_nodes)
 
-    def _leave(self, layer: int, _module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        self.running.pop()
+    def _leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if module is not self.running_module:  # An earlier hook has raised an error, so `_enter` did not run.
+            return
+        layer, versions = self.running.pop(), self._versions.pop()
         self._note_nodes()
-        if self.in_first_pass:
+        if versions is not None:
             visit = self.visits[layer]
-            visit.changes_input |= self._versions.pop() != _versions(args)
+            visit.changes_input |= versions != _versions(args)
             for tensor in tensors_in(output)[:1]:
                 visit.shape, visit.output_bytes = tuple(tensor.shape), tensor.nbytes
-            self.in_first_pass = layer != 0 or bool(self.running)
+            if not self.running:
+                self._measured.add(layer)
 
     def _note_nodes(self) -> None:
-        self._first_nodes.append(torch._C._autograd._get_sequence_nr())
+        self._first_nodes.append(next_node_number())
         self._node_layers.append(self.running[-1] if self.running else None)
 
 
 def _versions(args: tuple[Any, ...]) -> list[int]:
-    return [each._version for each in args if isinstance(each, Tensor) and not each.is_inference()]
+    return [version_of(each) for each in args if isinstance(each, Tensor) and not each.is_inference()]

@@ -3,73 +3,139 @@
 from __future__ import annotations
 
 import weakref
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from netfit.bounds import Bounded
-from netfit.memory import Buffer, Category, Pool, Trace
-from netfit.runtimes.pytorch.tracing.values import Values, storage_id
+from netfit.formats.pytorch.internals import id_of_storage, storage_id
+from netfit.memory import Buffer, Category, Pool, Role, Trace
+
+if TYPE_CHECKING:
+    from netfit.runtimes.pytorch.tracing.values import Contents
+
+
+class Place(Enum):
+    """Where the traced program believes a storage to be."""
+
+    CARD = auto()
+    HOST = auto()
+    META = auto()
+    """It asked for the meta device itself, so there is no memory to count."""
+
+
+class Origin(NamedTuple):
+    """Who allocates, and for what."""
+
+    category: Category
+    layer: int | None
+    stream: int = 0
+    site: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """One storage."""
+
+    place: Place
+    watch: weakref.ref[Any]
+    seed: int = 0
+    """For made-up values, if it has no `contents` when they are asked for."""
+    contents: Contents | None = None
+    buffer: Buffer | None = None
+    """None if it is empty, or not on the device whose memory is estimated."""
+    is_stray: bool = False
+    """Made on the meta device from no tensor. PyTorch's own C++ does so to match a traced tensor, so it moves to the
+    place of the first one that it meets."""
+    address: int = 0
+    """What `data_ptr` has answered."""
 
 
 class Ledger:
-    def __init__(self, trace: Trace, values: Values, weights_pool: Pool) -> None:
-        self.trace, self.values, self.weights_pool = trace, values, weights_pool
-        self._watches: dict[int, weakref.ref[Any]] = {}
-        self._buffers: dict[int, Buffer] = {}
-        self._sum: tuple[int, int, int, int | None] | None = None
+    """Keeps an entry for each storage, and writes those at `home` into the trace."""
 
-    def add(self, tensor: Tensor, category: Category, layer: int | None, label: str, size: int | Bounded = 0) -> None:
-        key, own_size = self._watch(tensor)
-        if size := size or own_size:
-            pool = self.weights_pool if category is Category.WEIGHTS else None
-            self._buffers[key] = self.trace.alloc(size, category, layer, label, pool)
+    def __init__(self, trace: Trace, home: Place, weights_pool: Pool | None) -> None:
+        self.trace, self.home, self.weights_pool = trace, home, weights_pool
+        self.entries: dict[int, Entry] = {}
+        self._sum: tuple[Entry, int, int, Origin] | None = None
 
-    def add_sum(self, total: Tensor, addend: Tensor, layer: int | None) -> None:
+    def entry(self, tensor: Tensor) -> Entry | None:
+        try:
+            return self.entries.get(storage_id(tensor))
+        except NotImplementedError:  # A sparse tensor has no storage of its own.
+            return None
+
+    def buffer(self, tensor: Tensor) -> Buffer | None:
+        entry = self.entry(tensor)
+        return entry.buffer if entry else None
+
+    def watch(self, storage: UntypedStorage, place: Place) -> Entry:
+        """Enter a storage, without charging for it."""
+        key = id_of_storage(storage)
+        entry = self.entries[key] = Entry(place, weakref.ref(storage, partial(self._gone, key)))
+        return entry
+
+    def add(self, tensor: Tensor, place: Place, origin: Origin, label: Role | str, size: int | Bounded = 0) -> Entry:
+        """Enter a new tensor. `size` is for a storage that is larger than its elements."""
+        storage = tensor.untyped_storage()
+        entry = self.watch(storage, place)
+        self.charge(entry, size or storage.nbytes(), origin, label)
+        return entry
+
+    def charge(self, entry: Entry, size: int | Bounded, origin: Origin, label: Role | str) -> None:
+        """Give a storage a new buffer, and then free the one that it had."""
+        old, entry.buffer = entry.buffer, None
+        if size and entry.place is self.home:
+            entry.buffer = self.allocate(size, origin, label)
+        if old:
+            self.trace.free(old)
+
+    def allocate(self, size: int | Bounded, origin: Origin, label: Role | str) -> Buffer:
+        pool = self.weights_pool if origin.category is Category.WEIGHTS else None
+        buffer = self.trace.alloc(size, origin.category, origin.layer, label, pool, origin.stream)
+        buffer.site = origin.site
+        return buffer
+
+    def assign(self, tensor: Tensor, role: Role, category: Category | None = None, layer: int | None = None) -> None:
+        """Say what a tensor has turned out to be."""
+        if buffer := self.buffer(tensor):
+            buffer.layer, buffer.label, buffer.role = layer, role.value, role
+            buffer.category = category or buffer.category
+            if category is Category.WEIGHTS:
+                buffer.pool = self.weights_pool or buffer.pool
+
+    def add_sum(self, total: Tensor, addend: Tensor, origin: Origin) -> None:
         """A gradient added or scattered into another, which autograd does in place if nothing else holds that one.
 
         It never does so for meta tensors (`isTensorSubclassLike`, in input_buffer.cpp and in the formulas). So the sum
         takes over the addend's buffer if the next thing to happen is that the addend goes.
         """
-        self._sum = *self._watch(total), storage_id(addend), layer
+        storage = total.untyped_storage()
+        self._sum = self.watch(storage, self.home), storage.nbytes(), storage_id(addend), origin
 
     def settle(self) -> None:
         """Call before any other event."""
         if self._sum:
-            key, size, _, layer = self._sum
-            self._buffers[key] = self.trace.alloc(size, Category.GRADIENTS, layer, "sum of gradients")
+            entry, size, _, origin = self._sum
             self._sum = None
-
-    def update(self, tensor: Tensor, category: Category, layer: int | None, label: str) -> None:
-        """After an operator that may have grown the tensor's storage."""
-        old = self.buffer(tensor)
-        if tensor.untyped_storage().nbytes() > (old.size if old else 0):
-            self.add(tensor, category, layer, label)
-            if old:
-                self.trace.free(old)
-
-    def buffer(self, tensor: Tensor) -> Buffer | None:
-        return self._buffers.get(storage_id(tensor))
+            self.charge(entry, size, origin, "sum of gradients")
 
     def close(self) -> None:
         """Stop watching, so that what is alive now stays so in the trace."""
         self.settle()
-        self._watches.clear()
+        self.entries.clear()
 
-    def _watch(self, tensor: Tensor) -> tuple[int, int]:
-        storage = tensor.untyped_storage()
-        key = storage_id(tensor)
-        self._watches[key] = weakref.ref(storage, partial(self._gone, key))
-        return key, storage.nbytes()
-
-    def _gone(self, key: int, _reference: object) -> None:
-        del self._watches[key]
-        self.values.known.pop(key, None)
-        if self._sum and self._sum[2] == key in self._buffers and self._buffers[key].size == self._sum[1]:
-            self._buffers[self._sum[0]] = self._buffers.pop(key)
-            self._sum = None
+    def _gone(self, key: int, watch: object) -> None:
+        entry = self.entries.get(key)
+        if entry is None or entry.watch is not watch:
+            return
+        del self.entries[key]
+        if self._sum and self._sum[2] == key and entry.buffer and entry.buffer.size == self._sum[1]:
+            self._sum[0].buffer, self._sum = entry.buffer, None
             return
         self.settle()
-        if buffer := self._buffers.pop(key, None):
-            self.trace.free(buffer)
+        if entry.buffer:
+            self.trace.free(entry.buffer)

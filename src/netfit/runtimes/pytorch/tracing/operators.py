@@ -10,10 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from netfit.formats.pytorch.internals import is_composite, written_arguments
 from netfit.runtimes.pytorch.kernels.common import MATRIX_PRODUCTS
 from netfit.runtimes.pytorch.roles import TensorRole
-from netfit.runtimes.pytorch.tracing.dependent import READS, SELECTIONS
 
+_SELECTIONS = frozenset(
+    {"nonzero", "masked_select", "_unique2", "unique_consecutive", "unique_dim", "bincount", "repeat_interleave", "nms"}
+)
+_READS = frozenset({"_local_scalar_dense", "equal", "allclose"})
+_WITHOUT_MEMORY = frozenset({"profiler", "c10d", "prim"})
+"""Namespaces."""
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh"})
 _BLAS = frozenset({*MATRIX_PRODUCTS, "mv", "addmv", "dot", "_grouped_mm"})
 _ROLES = {
@@ -33,7 +39,9 @@ class Effect(Enum):
     RESIZES = auto()
     """It may grow what it writes to, as `out=` does."""
     SELECTS = auto()
+    """The size of its output depends on its input's values."""
     READS = auto()
+    """It hands a value to Python."""
 
 
 class Operator(NamedTuple):
@@ -42,8 +50,9 @@ class Operator(NamedTuple):
     label: str
     is_composite: bool
     is_pointwise: bool
-    is_repeatable: bool
-    """Whether the same arguments always give the same values."""
+    is_random: bool
+    reads_no_values: bool
+    """It takes only the shape and type from its tensor, as `zeros_like` does."""
     uses_blas: bool
 
 
@@ -54,21 +63,22 @@ def describe(func: Any) -> Operator:
         name,
         _effect(func, name),
         _ROLES.get(name) or f"{name.strip('_').removeprefix('native_')} output",
-        func.namespace == "aten" and func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd),
+        is_composite(func),
         torch.Tag.pointwise in func.tags,
-        torch.Tag.nondeterministic_seeded not in func.tags,
+        torch.Tag.nondeterministic_seeded in func.tags,
+        name.endswith("_like") or name.startswith("new_"),
         name in _BLAS,
     )
 
 
 def _effect(func: Any, name: str) -> Effect:
-    if func.is_view or name in _UNDECLARED_VIEWS or func.namespace == "profiler":
+    if func.is_view or name in _UNDECLARED_VIEWS or func.namespace in _WITHOUT_MEMORY:
         return Effect.NONE
-    if name in SELECTIONS:
+    if name in _SELECTIONS:
         return Effect.SELECTS
-    if name in READS:
+    if name in _READS:
         return Effect.READS
-    if not func._schema.is_mutable:
+    if not written_arguments(func):
         return Effect.NEW
     return Effect.IN_PLACE if name.endswith("_") and torch.Tag.inplace_view not in func.tags else Effect.RESIZES
 

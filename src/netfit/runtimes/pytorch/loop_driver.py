@@ -1,0 +1,110 @@
+"""Runs the built-in loop on the pretend device."""
+
+from __future__ import annotations
+
+import gc
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from torch import nn
+
+from netfit.errors import NetfitError, SettingError
+from netfit.formats.pytorch import Network
+from netfit.formats.pytorch.network import isolated_globals, summary
+from netfit.formats.pytorch.weightless import copy_with
+from netfit.memory import Category, Phase
+from netfit.runtimes.pytorch import resident
+from netfit.runtimes.pytorch.feeding import tensors_in
+from netfit.runtimes.pytorch.loop import Loop, converted_dtype
+from netfit.runtimes.pytorch.options import PyTorchSettings
+from netfit.runtimes.pytorch.pretend import PretendDevice
+from netfit.runtimes.pytorch.pretend.copies import TracedCopies, running_user_code
+from netfit.runtimes.pytorch.recording import Recording, number_layers
+from netfit.runtimes.pytorch.roles import TensorRole
+from netfit.runtimes.pytorch.tracing.recorder import Recorder
+from netfit.runtimes.pytorch.tracing.sites import model_line
+from netfit.runtimes.pytorch.tracing.state import allocating, assign_state
+from netfit.units import format_names, format_value
+
+_MOST_PASSES = 2
+"""With accumulation, every pass after the second allocates as the second does."""
+
+
+def record(network: Network, settings: PyTorchSettings) -> Recording:
+    """Load the model, and take two steps."""
+    options = settings.options
+    template = network.template(options.num_classes)
+    pretend = PretendDevice(settings.device, threads=options.threads or 1)
+    recorder = pretend.recorder
+    recorder.assumptions.selected, recorder.assumptions.item = options.selected, options.item
+    with isolated_globals(), _explaining(network, settings, recorder), pretend:
+        loop = _run(network, template, settings, pretend)
+    trained = settings.training and not loop.own_step
+    parameters = loop.module.named_parameters() if trained else ()
+    return Recording(
+        recorder.trace,
+        number_layers(recorder.layers.visits, recorder.trace, settings.batch or 1),
+        recorder.layers.visits,
+        recorder.first_backward,
+        {name: each.nbytes for name, each in parameters if each.requires_grad and each.grad is None},
+        recorder.assumptions.sentences(),
+        pretend.was_sized,
+    )
+
+
+def _run(network: Network, template: nn.Module, settings: PyTorchSettings, pretend: PretendDevice) -> Loop:
+    recorder = pretend.recorder
+    copies = TracedCopies(recorder, converted_dtype(template, settings))
+    with resident.moving_to(settings.device, template, recorder.trace):
+        module = copy_with(template, copies)
+    recorder.layers.hook(module)
+    loop = Loop(network, module, settings, pretend.device)
+    loop.passes = min(loop.passes, _MOST_PASSES)
+    _make_optimizer(loop, recorder)
+    for tensor in tensors_in(loop.feed):
+        recorder.ledger.assign(tensor, TensorRole.INPUT)
+    runs_user_code = network.runs_user_code or loop.own_step or loop.objective.function
+    for phase in (Phase.FIRST_RUN, Phase.STEADY):
+        recorder.trace.begin(phase)
+        with running_user_code(copies) if runs_user_code else nullcontext():
+            loop.step()
+        gc.collect(0)
+        recorder.ledger.settle()
+        recorder.layers.in_first_pass = False
+        assign_state(recorder, [loop.optimizer] if loop.optimizer else [])
+    return loop
+
+
+def _make_optimizer(loop: Loop, recorder: Recorder) -> None:
+    def switch(category: Category) -> None:
+        recorder.category = category
+
+    with allocating(recorder, Category.OPTIMIZER):
+        loop.make_optimizer()
+    if loop.optimizer:
+        loop.optimizer.register_step_pre_hook(lambda *_: switch(Category.OPTIMIZER))
+        loop.optimizer.register_step_post_hook(lambda *_: switch(Category.ACTIVATIONS))
+
+
+@contextmanager
+def _explaining(network: Network, settings: PyTorchSettings, recorder: Recorder) -> Iterator[None]:
+    try:
+        yield
+    except NetfitError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        layer = recorder.layers.innermost(frames)
+        place = f" in {layer.title}" if layer and layer.name else ""
+        if line := model_line(frames):
+            place += f" at {line}"
+        shape = format_value(settings.input or ())
+        remedy = "Check --input and --batch, or pass real inputs as the option `example`"
+        own = [f"`{name}`" for name in ("loss", "target", "step") if name in settings.options.to_dict()]
+        if own and not layer:
+            remedy = f"Check your {format_names(own)}, and --input"
+        raise SettingError(
+            f"{network.name} fails{place} on a batch of {settings.batch} with input {shape} "
+            f"({summary(error)}). {remedy}"
+        ) from error

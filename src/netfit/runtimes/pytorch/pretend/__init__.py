@@ -1,0 +1,66 @@
+"""The pretend device: inside it any code sees one CUDA card, or the CPU alone, and leaves a trace of what it allocates.
+
+A driver is what runs inside: the built-in loop, or a user's script. None of this has been compared with a run on a GPU.
+"""
+
+from __future__ import annotations
+
+from typing import Self
+
+import torch
+
+from netfit.devices import Device
+from netfit.memory.cuda_cache import CudaCacheConfig
+from netfit.runtimes.pytorch import resident
+from netfit.runtimes.pytorch.kernels.call import KernelTarget
+from netfit.runtimes.pytorch.pretend.cuda import PretendCard, hide_cards
+from netfit.runtimes.pytorch.pretend.patches import Patches
+from netfit.runtimes.pytorch.pretend.tensors import TracedTensors
+from netfit.runtimes.pytorch.tracing.choices import choosing_for
+from netfit.runtimes.pytorch.tracing.placement import DEVICES
+from netfit.runtimes.pytorch.tracing.recorder import Recorder
+from netfit.runtimes.pytorch.tracing.sites import Sites
+
+
+class PretendDevice:
+    """A context manager. `real_floats` and `sites` are as for `Recorder`."""
+
+    def __init__(
+        self,
+        card: Device,
+        *,
+        threads: int = 1,
+        allocator: CudaCacheConfig | None = None,
+        real_floats: int = 0,
+        sites: Sites | None = None,
+    ) -> None:
+        self.trace = resident.new_trace(card, allocator)
+        self.recorder = Recorder(self.trace, KernelTarget(card, threads), real_floats, sites)
+        self.tensors = TracedTensors(self.recorder)
+        self.device = DEVICES[self.recorder.ledger.home]
+        """What the code inside calls it."""
+        self.patches = Patches()
+        self._card = PretendCard(self.recorder) if card.is_gpu else None
+
+    @property
+    def was_sized(self) -> bool:
+        """Whether the code asked about the card, so that its trace holds for no other."""
+        return bool(self._card and self._card.memory.was_sized)
+
+    def __enter__(self) -> Self:
+        with self.patches as patches:
+            self.tensors.install(patches)
+            if self._card:
+                self._card.install(patches)
+            else:
+                hide_cards(patches)
+            # Attention's rules stand for the fast path, whose fused operators the meta device lacks.
+            patches.answer(torch.backends.mha, {"get_fastpath_enabled": lambda: False})
+            patches.enter_context(self.recorder)
+            patches.enter_context(choosing_for(self.recorder))
+            patches.callback(self.recorder.ledger.close)
+            self.patches = patches.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.patches.close()
