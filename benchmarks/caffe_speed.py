@@ -3,9 +3,11 @@
     python -m benchmarks.caffe_speed [LAYERS]
 
 Each net is timed at LAYERS (default 1,000) and at ten times as many. `fit` has half of what the net needs above the
-baseline, so that it has the same search to make at both sizes.
+baseline, so that it has the same search to make at both sizes. Ten runs of the shallow net take turns with one
+of the deep net, so that both meet the same load.
 """
 
+import statistics
 import sys
 import tempfile
 import time
@@ -15,6 +17,7 @@ import netfit
 from netfit.formats.caffe.prototxt import layer_text
 
 SETTINGS = {"mode": "train", "device": "cuda"}
+ROUNDS = {"estimate": 5, "fit": 1}
 INPUT = layer_text("in", "Input", [], ["b0"], "input_param { shape { dim: 32 dim: 16 dim: 64 dim: 64 } }")
 KERNEL = "convolution_param { num_output: 16 kernel_size: 3 pad: 1 }"
 
@@ -42,35 +45,32 @@ def net(block, layers):
     return "".join([INPUT, *(text for n in range(count) for text in block(n)), loss])
 
 
-def seconds(work, repeats=3):
-    """The least of a few runs."""
-    times = []
-    for _ in range(repeats):
-        start = time.process_time()
-        work()
-        times.append(time.process_time() - start)
-    return min(times)
-
-
-def timed(path):
+def commands(path):
     whole = netfit.estimate(path, **SETTINGS)
     budget = whole.need.high - (whole.need.likely - whole.timeline.baseline_bytes) // 2
-    del whole
     return {
-        "estimate": seconds(lambda: netfit.estimate(path, **SETTINGS).to_dict()),
-        "fit": seconds(lambda: netfit.fit(path, budget=budget, **SETTINGS), 1),
+        "estimate": lambda: netfit.estimate(path, **SETTINGS).to_dict(),
+        "fit": lambda: netfit.fit(path, budget=budget, **SETTINGS),
     }
+
+
+def seconds(work, repeats):
+    start = time.process_time()
+    for _ in range(repeats):
+        work()
+    return (time.process_time() - start) / repeats
 
 
 def main(layers):
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "deep.prototxt")
+        paths = Path(folder, "shallow.prototxt"), Path(folder, "deep.prototxt")
         for block in (chain, residual):
-            times = []
-            for count in (layers, 10 * layers):
+            for path, count in zip(paths, (layers, 10 * layers), strict=True):
                 path.write_text(net(block, count))
-                times.append(timed(path))
-            for name, (few, many) in ((name, [each[name] for each in times]) for name in times[0]):
+            shallow, deep = map(commands, paths)
+            for name, rounds in ROUNDS.items():
+                pairs = [(seconds(shallow[name], 10), seconds(deep[name], 1)) for _ in range(rounds)]
+                few, many = map(statistics.median, zip(*pairs, strict=True))
                 print(f"{block.__name__}, {name}: {few:.2f} s, then {many:.2f} s: {many / few:.1f}x")
 
 

@@ -146,6 +146,8 @@ def test_faster_rcnn_runs_at_its_programs_size_and_says_so():
     assert "up to 600x1000 (--input) and 300 regions" in " ".join(answer.warnings)
     told = shapes(estimate(RCNN_TEST, input=(224, 224), options={"rois": 50}))
     assert (told["input_data"], told["roipooling_pooled"]) == ((1, 3, 224, 224), (50, 16, 7, 7))
+    by_name = estimate(RCNN_TEST, input={"rois": (70, 5)})
+    assert (shapes(by_name)["roipooling_pooled"], by_name.job.settings.options.rois) == ((70, 16, 7, 7), None)
     with pytest.raises(FileError, match="a batch of one image"):
         estimate(RCNN_TEST, batch=2)
     with pytest.raises(SettingError, match="rois: no layer"):

@@ -38,7 +38,7 @@ class Node(NamedTuple):
 def sources_of(layers: Sequence[LayerSpec], given: InputSpec | None = None) -> list[Source]:
     """The net's inputs, the main one first: the first with the most axes. A layer of unknown type may bring some.
 
-    `given` may name the tops of data layers, and those of layers of unknown type.
+    `given` may name the tops of data layers, and those of any layer that stock Caffe lacks.
     """
     sources: list[Source] = []
     for layer in layers:
@@ -52,7 +52,7 @@ def sources_of(layers: Sequence[LayerSpec], given: InputSpec | None = None) -> l
         main = max(sources, key=lambda source: 4 if source.open_ended else len(source.axes))
         sources.sort(key=lambda source: source is not main)
     if isinstance(given, Mapping):
-        names = [top for each in layers if each.kind in SOURCE_KINDS or not each.has_rules for top in each.tops]
+        names = [top for each in layers if each.kind not in RULES for top in each.tops]
         if (name := next((each for each in given if each not in names), None)) is not None:
             raise SettingError(f"input: the net has no input called {name!r}. {suggestion(name, names)}")
     return with_placeholders(sources, layers)
@@ -100,7 +100,11 @@ def _node(layer: LayerSpec, rule: Rule | None, bottoms: list[Shape | None], size
         in_place = dict(zip(layer.bottoms, bottoms, strict=True))
         return Node(layer, (), tuple(in_place.get(top, sizes.get(top)) for top in layer.tops), known=False)
     made = rule.apply(layer, known)
-    return Node(layer, known, _named_tops(layer, known, made, rule.spare_tops), made.params, made.flops)
+    tops = _named_tops(layer, known, made, rule.spare_tops)
+    if layer.kind in forks.KINDS and layer.tops:  # The user may know better, such as how many regions there are.
+        pairs = zip(layer.tops, tops, strict=True)
+        tops = tuple(shape if top in layer.bottoms else sizes.get(top, shape) for top, shape in pairs)
+    return Node(layer, known, tops, made.params, made.flops)
 
 
 def _named_tops(layer: LayerSpec, bottoms: Shapes, made: LayerShapes, spare: int) -> Shapes:

@@ -60,6 +60,7 @@ def _boxes(settings: CaffeSettings) -> Boxes:
 def _rois(net: SizedNet, *, training: bool) -> int | None:
     """The number of regions that the option sets, if this net has one."""
     layers = [layer for layer in wire(net.instance) if layer.has_rules]
+    layers = [layer for layer in layers if not (layer.bottoms and any(top in net.sizes for top in layer.tops))]
     if not training:
         return net.boxes.proposed if any(layer.kind == "ProposalLayer" for layer in layers) else None
     samples = any(layer.kind == "ProposalTargetLayer" or brings_regions(layer) for layer in layers)
