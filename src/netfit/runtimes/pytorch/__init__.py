@@ -2,75 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
-
-from netfit.formats import Model
-from netfit.formats.pytorch import Network
-from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale, serving
-from netfit.runtimes.pytorch.findings import findings
-from netfit.runtimes.pytorch.instructions import instructions
-from netfit.runtimes.pytorch.knobs import knobs, scales
-from netfit.runtimes.pytorch.loop import OPTIMIZERS
-from netfit.runtimes.pytorch.options import PyTorchOptions, PyTorchSettings
-from netfit.runtimes.pytorch.pressure import find_capacities, least_needed
-from netfit.runtimes.pytorch.real import PyTorchRun
-from netfit.runtimes.pytorch.recordings import recording_of
-from netfit.runtimes.pytorch.resident import with_context
-from netfit.runtimes.pytorch.settings import resolve
-
-_EXACT = ("weights, gradients and optimizer state", "the size and lifetime of each tensor")
-_MODELLED_ON_GPU = ("the CUDA context", "CUDA's choice of kernels", "cuDNN workspaces", "the allocator's cache")
-_MODELLED_ON_CPU = ("PyTorch's own code and data", "convolution scratch", "holes in the heap")
-
-_GPU_TOLERANCE = (0.05, 0.05)
-"""Other versions of PyTorch and cuDNN order some allocations differently, and so cut the cache differently."""
-_CPU_TOLERANCE = (0.15, 0.25)
-"""One program's resident size varies by this much from run to run."""
+import importlib
+from typing import Any
 
 
-class PyTorch(Runtime[Network, PyTorchOptions]):
-    name = "pytorch"
-    formats = ("pytorch",)
-    devices = ("cuda", "cpu")
-    precisions = ("fp32", "fp16", "bf16", "amp", "auto")
-    optimizers = (*OPTIMIZERS, "none")
-    options = PyTorchOptions
-    runs_for_real = True
-    search_replays = 60
-
-    def resolve(self, model: Model[Network], settings: PyTorchSettings) -> PyTorchSettings:
-        return resolve(model.network, settings)
-
-    def replay(self, model: Model[Network], settings: PyTorchSettings) -> Replay:
-        one = self._one_request(model, serving.alone(settings))
-        return serving.served(one, settings, lambda timeline: least_needed(find_capacities(timeline.trace), timeline))
-
-    def _one_request(self, model: Model[Network], settings: PyTorchSettings) -> Replay:
-        recording, on_gpu = recording_of(model.network, settings), settings.device.is_gpu
-        return Replay(
-            with_context(recording.trace, settings.device) if on_gpu else recording.trace,
-            recording.layers,
-            sum(layer.parameters for layer in recording.layers),
-            exact=_EXACT,
-            modelled=_MODELLED_ON_GPU if on_gpu else _MODELLED_ON_CPU,
-            warnings=recording.assumptions,
-            tolerance=_GPU_TOLERANCE if on_gpu else _CPU_TOLERANCE,
-            least=(lambda timeline: least_needed(recording.capacities, timeline)) if on_gpu else None,
-            explain=partial(findings, recording, settings),
-        )
-
-    def knobs(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Knob]:
-        return [*knobs(model.network, serving.alone(settings)), *serving.knobs(settings)]
-
-    def scales(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Scale]:
-        return [*scales(model.network, serving.alone(settings)), *serving.scales(settings)]
-
-    def instructions(self, model: Model[Network], before: PyTorchSettings, after: PyTorchSettings) -> Sequence[str]:
-        return [*instructions(model.network, before, after), *serving.instructions(before, after)]
-
-    def real_run(self, model: Model[Network], settings: PyTorchSettings) -> RealRun:
-        return PyTorchRun(model, settings)
-
-
-RUNTIME = PyTorch()
+def __getattr__(name: str) -> Any:
+    """PyTorch is imported late, since a script runs in another process and needs none in this one."""
+    if name in ("RUNTIME", "PyTorch"):
+        return getattr(importlib.import_module(f"{__name__}.runtime"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
