@@ -156,7 +156,7 @@ def test_every_step_of_every_knob_and_scale_can_be_estimated(cnn, device, spec):
 def test_only_what_the_model_leaves_free_can_vary(tmp_path):
     text = "(float[N, 4, 4] x) => (float[1, 16] y) { y = Reshape(x, flat) }"
     fixed = prepare(save(tmp_path, make(text, flat=graphs.integers(1, 16))))
-    assert not fixed.runtime.scales(fixed.model, fixed.settings)
+    assert list(fixed.scales) == ["concurrency", "workers"]
     text = "(float[N, T] x) => (float[N, T] y) { s = Shape<start = 1>(x)  p = Slice(w, zero, s)  y = Add(x, p) }"
     positions = prepare(save(tmp_path, make(text, w=512, zero=graphs.integers(0))), input=(100,))
     tokens = positions.runtime.scales(positions.model, positions.settings)[1]

@@ -136,6 +136,10 @@ class Heap:
         else:
             self._give_back(start, end)
 
+    def enter_thread(self) -> None:
+        """Another thread makes the calls from now on. It has an arena of its own, so no earlier hole serves it."""
+        self._free, self._top = FreeList(), self._end
+
     def unpin(self, owner: int, odds: float) -> None:
         """Many small records are freed at once, more than malloc caches, so each may let its neighbours merge."""
         for start in self._pins.pop(owner, ()):

@@ -8,10 +8,12 @@ from typing import Any
 
 from netfit.formats import Model
 from netfit.memory import Category, Phase, Timeline, Trace
+from netfit.memory.heap import FIRST_THRESHOLD
 from netfit.runtimes import Finding
 from netfit.runtimes.ort.options import AS_REQUESTED, LEVELS, NO_PACKING
 from netfit.runtimes.ort.process import HostProcess
 from netfit.runtimes.ort.session import SessionReplay
+from netfit.runtimes.serving import MMAP_THRESHOLD, requests_finding
 from netfit.units import MIB, format_names, format_size, format_value
 
 _NOTABLE = 0.03
@@ -38,6 +40,9 @@ class Findings:
             yield self._second_run(jump)
         if ends[-1] - ends[0] >= least:
             yield self._shape_growth(ends)
+        if (requests := self._session.options.concurrency or 1) > 1:
+            one = SessionReplay(self._model, self._session.settings.changed({"concurrency": None}))
+            yield requests_finding(requests, self._timeline.peak.likely - Timeline(one.trace).peak.likely)
         replaceable = sum(
             weight.size for weight in self._session.programs[0].graph.loaded_weights() if not weight.constant
         )
@@ -69,14 +74,21 @@ class Findings:
         events = self._session.programs[0].loading
         graph = self._session.programs[0].graph
         live = sum(weight.size for weight in graph.loaded_weights() if weight not in graph.loading.unread)
-        ends = [slack, *(max(HostProcess(Trace(), 0, odds=odds).load(events) - live, 0) for odds in (0, 1))]
+        ends = [
+            slack,
+            *(
+                max(HostProcess(Trace(), 0, self._session.options.malloc, odds=odds).load(events) - live, 0)
+                for odds in (0, 1)
+            ),
+        ]
         message = (
             f"Loading leaves {format_size(slack)} of freed copies of the weights in the heap, "
             "which malloc does not return to the system."
         )
         if max(ends) - min(ends) > _NOTABLE * self._timeline.peak.likely:
             message += f" By chance it can be anything from {format_size(min(ends))} to {format_size(max(ends))}."
-        advice = "With glibc, start the process with MALLOC_MMAP_THRESHOLD_=131072 in its environment to get it back."
+        advice = self._advice([(MMAP_THRESHOLD, FIRST_THRESHOLD)])
+        advice += " It is an environment variable of glibc." * bool(advice)
         return Finding("load-leftovers", message, slack, advice)
 
     def _arena_rounding(self, slack: int) -> Finding:
@@ -99,7 +111,7 @@ class Findings:
         elif pattern:
             cause = (
                 f"From the second run, the memory pattern asks the arena for one block of {format_size(pattern.size)}"
-                ", beside the regions that the first run left"
+                f"{' for each request' * (len(session.lanes) > 1)}, beside the regions that the first run left"
             )
         else:
             cause = "Later runs place their tensors in parts of the arena that the first did not touch"

@@ -6,7 +6,7 @@ from typing import Any
 
 from netfit.devices.context import Stack, context_cost
 from netfit.formats import Model
-from netfit.runtimes import Harm, Knob, Scale, Step
+from netfit.runtimes import Harm, Knob, Scale, Step, serving
 from netfit.runtimes.onnx_scales import OnnxScales
 from netfit.runtimes.ort.options import AS_REQUESTED, LEVELS, NO_PACKING, OrtSettings
 from netfit.runtimes.size_knobs import batch_knob, input_knob
@@ -33,14 +33,18 @@ def knobs(model: Model[Any], settings: OrtSettings) -> list[Knob]:
         if present[name] != value:
             found.append(Knob(name, present[name], [Step(value, {name: value}, Harm.TIME, cost)]))
     found.append(_level(settings))
-    for scale in scales(model, settings, smaller_only=True):
+    for scale in _sizes(model, settings, smaller_only=True):
         found.append(batch_knob(scale) if scale.name == "batch" else input_knob(scale, _INPUT_STEPS, ordered=False))
     if gpu and settings.precision == "fp32":
         found.append(Knob("precision", "fp32", [Step("fp16", {"precision": "fp16"}, Harm.PRECISION, "half precision")]))
-    return [knob for knob in found if knob.steps]
+    return [knob for knob in (*found, *serving.knobs(settings)) if knob.steps]
 
 
-def scales(model: Model[Any], settings: OrtSettings, *, smaller_only: bool = False) -> list[Scale]:
+def scales(model: Model[Any], settings: OrtSettings) -> list[Scale]:
+    return [*_sizes(model, settings, smaller_only=False), *serving.scales(settings)]
+
+
+def _sizes(model: Model[Any], settings: OrtSettings, *, smaller_only: bool) -> list[Scale]:
     sizes = OnnxScales(model, settings, settings.options.bounds)
     found = [sizes.batch(), None if settings.options.input_shapes else sizes.input(smaller_only=smaller_only)]
     return [scale for scale in found if scale]
@@ -49,7 +53,8 @@ def scales(model: Model[Any], settings: OrtSettings, *, smaller_only: bool = Fal
 def _limit(settings: OrtSettings) -> Knob:
     """A limit cuts the arena's last doubling down to what is left."""
     present = settings.options.gpu_mem_limit
-    room = ((settings.budget or 0) - context_cost(settings.device, Stack.CUDNN).high) * 9 // 10 // MIB * MIB
+    share = (settings.budget or 0) // (settings.options.workers or 1)
+    room = (share - context_cost(settings.device, Stack.CUDNN).high) * 9 // 10 // MIB * MIB
     useful = room > 0 and (present is None or room < present)
     step = Step(room, {"gpu_mem_limit": room}, Harm.NOTHING, "nothing, unless a larger input comes")
     return Knob("gpu_mem_limit", present, [step] * useful)

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 
 from netfit.errors import SettingError
 from netfit.formats.onnx.shapes import ANY
-from netfit.runtimes import Options, Settings, option
+from netfit.runtimes import Settings, option
 from netfit.runtimes.onnx_source import Frozen
 from netfit.runtimes.options import Parser, choice, count, flag, size
+from netfit.runtimes.serving import ServingOptions
 from netfit.shapes import InputSpec, Shape, parse_input, parse_shape
 
 LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
@@ -62,7 +63,7 @@ _strategy = _named(STRATEGIES, {"0": DOUBLING, "1": AS_REQUESTED})
 
 
 @dataclass(frozen=True)
-class OrtOptions(Options):
+class OrtOptions(ServingOptions):
     """Those of `SessionOptions`, of the CUDA provider, and netfit's own for describing a job."""
 
     enable_mem_pattern: bool = option(

@@ -15,9 +15,9 @@ _NEARBY = (0.9, 0.95, 1.05)
 
 
 def is_pressed(session: SessionReplay) -> bool:
-    """Whether the card itself is the limit. Under a mere budget the arena takes its fill."""
-    device = session.settings.device
-    return device.is_gpu and device.available is not None and session.settings.budget == device.available
+    """Whether the card itself is the limit. Under a mere budget, or beside other workers, the arena takes its fill."""
+    device, alone = session.settings.device, (session.options.workers or 1) == 1
+    return alone and device.is_gpu and device.available is not None and session.settings.budget == device.available
 
 
 def least_needed(session: SessionReplay, timeline: Timeline) -> Bounded:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from netfit.bounds import Bounded
 from netfit.devices.driver import PAGE
 from netfit.memory import HOST, MAIN, Allocator, Buffer, Category, Pool, Trace
-from netfit.memory.heap import Heap, PinOdds
+from netfit.memory.heap import DEFAULT_MALLOC, Heap, MallocSettings, PinOdds
 from netfit.runtimes.ort.loading import Call, Form, MallocEvent
 from netfit.units import round_up
 
@@ -84,12 +84,15 @@ class TraceWriter:
     def __init__(self, trace: Trace, memory: Heap | DeviceMemory, *, host: bool = False) -> None:
         self._trace, self._memory = trace, memory
         self._levels: list[tuple[int, int]] = []
+        self.most_live = 0
+        """The most bytes that the whole trace has had alive at one of these buffers' starts."""
         self._pool = Pool(RecordedLevels(self._levels), host=host)
 
     def write(self, address: int, size: int | Bounded, category: Category, layer: int | None, label: str) -> Buffer:
         buffer = self._trace.alloc(size, category, layer, label, self._pool)
         if buffer.size:
             self._memory.touch(address, buffer.size)
+            self.most_live = max(self.most_live, self._trace.live_bytes)
             self._levels.append((self._memory.reserved, self._memory.resident))
         return buffer
 
@@ -107,8 +110,16 @@ class TraceWriter:
 class HostProcess:
     """The heap of the process that holds the session. `odds` of 0 and 1 give the fewest pinned holes and the most."""
 
-    def __init__(self, trace: Trace, seed: int, *, beside_gpu: bool = False, odds: float | None = None) -> None:
-        self.heap = Heap(seed)
+    def __init__(
+        self,
+        trace: Trace,
+        seed: int,
+        malloc: MallocSettings = DEFAULT_MALLOC,
+        *,
+        beside_gpu: bool = False,
+        odds: float | None = None,
+    ) -> None:
+        self.heap = Heap(seed, malloc)
         self.writer = TraceWriter(trace, self.heap, host=beside_gpu)
         self._trace, self._plain, self._odds = trace, HOST if beside_gpu else MAIN, odds
         self._addresses: dict[int, int] = {}
@@ -157,14 +168,14 @@ class HostProcess:
 
 
 @functools.lru_cache(maxsize=32)
-def typical_load(events: tuple[MallocEvent, ...]) -> tuple[int, int]:
+def typical_load(events: tuple[MallocEvent, ...], malloc: MallocSettings) -> tuple[int, int]:
     """Of several outcomes of the load, the median: what it leaves resident, and its seed."""
-    held = [HostProcess(Trace(), seed).load(events) for seed in range(_OUTCOMES)]
+    held = [HostProcess(Trace(), seed, malloc).load(events) for seed in range(_OUTCOMES)]
     return statistics.median_low(held), held.index(statistics.median_low(held))
 
 
 @functools.lru_cache(maxsize=32)
-def best_case_hole_reuse(events: tuple[MallocEvent, ...]) -> int:
+def best_case_hole_reuse(events: tuple[MallocEvent, ...], malloc: MallocSettings) -> int:
     """How much less a load leaves if the holes that equal weights leave can be used again.
 
     Equal weights repeat one sequence of calls, so small records settle beside all their holes or beside none: walking
@@ -174,5 +185,7 @@ def best_case_hole_reuse(events: tuple[MallocEvent, ...]) -> int:
     sizes = Counter(event.size for event in events if event.call is Call.ALIGNED and event.form is Form.STORED)
     total = sum(size * count for size, count in sizes.items())
     alike = any(count > _CACHED and 2 * size * count > total for size, count in sizes.items())
-    typical, seed = typical_load(events)
-    return max(typical - HostProcess(Trace(), seed, odds=0 if alike else None).load(events, packing_pins=False), 0)
+    typical, seed = typical_load(events, malloc)
+    return max(
+        typical - HostProcess(Trace(), seed, malloc, odds=0 if alike else None).load(events, packing_pins=False), 0
+    )

@@ -10,10 +10,11 @@ from typing import Any
 from netfit.errors import SettingError, suggestion
 from netfit.formats import Model
 from netfit.formats.onnx.shapes import ANY
-from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale
+from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale, serving
 from netfit.runtimes.onnx_source import PRECISIONS, Source
 from netfit.runtimes.ort import knobs
 from netfit.runtimes.ort.findings import Findings
+from netfit.runtimes.ort.loading import Form
 from netfit.runtimes.ort.options import OrtOptions, OrtSettings, session_lines
 from netfit.runtimes.ort.pressure import is_pressed, least_needed
 from netfit.runtimes.ort.process import best_case_hole_reuse
@@ -25,6 +26,10 @@ _TOLERANCE, _TOLERANCE_WITHOUT_ARENA = (0.14, 0.14), (0.3, 0.4)
 _TOLERANCE_ON_GPU = (0.25, 0.25)
 """A judgement, not a measurement: the CPU's error, and more for the fusions and kernels that only a GPU has."""
 _BEST_CASE_TOLERANCE = 0.04
+_WARMED_UP = 0.25
+"""The share of a further request's memory that is not needed if one request has run alone first, so that the others
+start on the pattern, or if they are out of step. Measured up to 0.31, of which the tolerance covers the rest."""
+_AVOIDABLE_HOLES = 0.75  # Without an arena, a transformer's equal tensors left a third of the holes that are replayed.
 _MOST_NAMED = 5
 
 
@@ -63,11 +68,13 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
         modelled = ["graph optimisation, buffer reuse and the arena"]
         if session.source.converted:
             modelled += ["a session on the file that `netfit export` writes"]
+        if len(session.lanes) > 1:
+            modelled += ["requests that start together"]
         if gpu:
             modelled += ["the CUDA provider, from its source alone: unmeasured", "the context and cuDNN's workspace"]
         else:
             modelled += ["what malloc keeps, as on Linux with glibc and an x86 processor"]
-        return Replay(
+        one = Replay(
             session.trace,
             session.source.layers(first.resolved, settings.batch or 1),
             session.source.parameters,
@@ -80,6 +87,7 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
             least=partial(least_needed, session) if is_pressed(session) else None,
             explain=lambda timeline: Findings(model, session, timeline),
         )
+        return serving.with_workers(one, settings.options.workers or 1, {Form.MAPPED})
 
     def knobs(self, model: Model[Any], settings: OrtSettings) -> Sequence[Knob]:
         return knobs.knobs(model, settings)
@@ -99,7 +107,7 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
                 f"# Convert the model to {after.precision} first; onnxruntime.transformers.float16 makes fp16."
             )
         feeds = [f"# Feed {name!r} as {format_shape(shape)}." for name, shape in inputs]
-        return [*notes, *session_lines(after, path), *feeds]
+        return [*notes, *serving.instructions(before, after), *session_lines(after, path), *feeds]
 
     def real_run(self, model: Model[Any], settings: OrtSettings) -> RealRun:
         from netfit.runtimes.ort.real import OrtRun
@@ -108,9 +116,12 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
 
 
 def _tolerance_on_cpu(session: SessionReplay) -> tuple[float, float]:
-    """The range reaches down to what loading needs if it can reuse its holes."""
+    """The range reaches down to what loading, and runs without an arena, need if they can reuse their holes."""
     below, above = _TOLERANCE if session.arena else _TOLERANCE_WITHOUT_ARENA
-    saving = best_case_hole_reuse(session.programs[0].loading)
+    saving = best_case_hole_reuse(session.programs[0].loading, session.options.malloc)
+    resident, live = session.run_growth
+    holes = 0 if session.arena else max(resident - live, 0)
+    saving += int(_AVOIDABLE_HOLES * holes + _WARMED_UP * (resident - holes) * (1 - 1 / sum(session.lanes)))
     return max(below, saving / session.host_growth + _BEST_CASE_TOLERANCE), above
 
 

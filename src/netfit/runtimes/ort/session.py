@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from netfit.runtimes.ort.options import DOUBLING, OrtSettings
 from netfit.runtimes.ort.planner import Plan, plan
 from netfit.runtimes.ort.process import DeviceMemory, HostProcess, TraceWriter, typical_load
 from netfit.runtimes.ort.running import Frame, NoArena, Runner, Scratch
+from netfit.runtimes.serving import LANES, shares
 from netfit.units import KIB, MIB
 
 # Resident sizes measured with ONNX Runtime 1.32.0 and NumPy 2.4 on Python 3.11, Linux and an AMD EPYC, by
@@ -103,6 +105,8 @@ class SessionReplay:
         sequence = input_sequence(model, settings)
         self.source = sequence[0][0]
         self.trace, self._threads = Trace(), options.intra_op_num_threads or _USUAL_THREADS
+        self.lanes = shares(options.concurrency or 1, LANES)
+        """For each thread that is replayed, how many requests it stands for."""
         self.arena: Arena | None = None
         self.run_ends: list[int] = []
         """The moment at which each input's last run ends."""
@@ -110,6 +114,7 @@ class SessionReplay:
             compiled = {each: _compile(*each, config) for each in sequence}
             self.programs = [compiled[each] for each in sequence]
             self.runner = self._load_on_cpu() if cpu else self._load_on_gpu()
+            self._loaded = self._host.heap.resident, self.trace.live_bytes
             self._run_all()
         except (IndexError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             # Shape rules check only what they need, so a node may still lack an input or have an attribute awry.
@@ -121,8 +126,9 @@ class SessionReplay:
         records = len(self.source.nodes) + len(self.source.weights)
         size = _SESSION_CODE + _PER_RECORD * records + _PER_THREAD * (self._threads - 1)
         self.trace.alloc(size, Category.OVERHEAD, None, "the session's code and records", outside)
-        self._host = HostProcess(self.trace, typical_load(self.programs[0].loading)[1], beside_gpu=outside.host)
-        self._host.load(self.programs[0].loading)
+        loading, malloc = self.programs[0].loading, self.options.malloc
+        self._host = HostProcess(self.trace, typical_load(loading, malloc)[1], malloc, beside_gpu=outside.host)
+        self._host.load(loading)
         return self._host
 
     @property
@@ -134,6 +140,12 @@ class SessionReplay:
     def host_growth(self) -> int:
         """About the host's peak above the imports, without building a timeline."""
         return _SESSION_CODE + self._host.writer.most_resident
+
+    @property
+    def run_growth(self) -> tuple[int, int]:
+        """On the CPU, about what the runs add to the loaded session: resident bytes, and live ones."""
+        writer, (resident, live) = self._host.writer, self._loaded
+        return writer.most_resident - resident, writer.most_live - live
 
     def _load_on_cpu(self) -> Runner:
         host = self._start_host(OUTSIDE)
@@ -167,11 +179,15 @@ class SessionReplay:
         runs = (self._run_once(runner, program) for program in self.programs for _ in range(2))
         return not any(arena.exhausted for run in runs for _ in run) and not arena.exhausted
 
-    def _run_once(self, runner: Runner, program: Program) -> Iterator[None]:
-        """Yields at each node. A GPU gets a copy of the inputs for each run."""
-        sizes = [tensor.size for tensor in program.graph.inputs if self.settings.device.is_gpu]
+    def _run_once(self, runner: Runner, program: Program) -> Iterator[object]:
+        """Every request runs once, taking turns node by node on the one arena. Yields after each turn."""
+        return itertools.zip_longest(*(self._request(runner, program, requests) for requests in self.lanes))
+
+    def _request(self, runner: Runner, program: Program, requests: int) -> Iterator[None]:
+        """A GPU gets a copy of the inputs for each run."""
+        sizes = [tensor.size * requests for tensor in program.graph.inputs if self.settings.device.is_gpu]
         copies = [runner.take(size, Category.ACTIVATIONS, None, "input") for size in sizes]
-        yield from Frame(runner, program.plan).run_and_free()
+        yield from Frame(runner, program.plan, requests).run_and_free()
         runner.give_back(copies)
 
     def _run_all(self) -> None:
@@ -180,6 +196,8 @@ class SessionReplay:
             self.trace.alloc(_KERNEL_CODE, Category.OVERHEAD, None, "the session's code and records", OUTSIDE)
             for size, layer in self.programs[0].graph.loading.unread.values():
                 self.trace.alloc(size, Category.WEIGHTS, layer, Form.MAPPED)
+        if len(self.lanes) > 1:
+            self._host.heap.enter_thread()
         later = _LATER_RUNS if self.arena else _LATER_RUNS_WITHOUT_ARENA
         for program in self.programs:
             self._run_input(program, later)
@@ -189,7 +207,7 @@ class SessionReplay:
     def _run_input(self, program: Program, later: int) -> None:
         """The caller's arrays stay until the next input."""
         gpu, heap, writer = self.settings.device.is_gpu, self._host.heap, self._host.writer
-        sizes = [tensor.size for tensor in program.graph.inputs]
+        sizes = [tensor.size * requests for requests in self.lanes for tensor in program.graph.inputs]
         addresses = [heap.allocate(size) for size in sizes]
         arrays = [
             writer.write(*each, Category.ACTIVATIONS, None, "input") for each in zip(addresses, sizes, strict=True)
@@ -198,7 +216,7 @@ class SessionReplay:
             for _ in self._run_once(self.runner, program):
                 pass
             if gpu:
-                outputs = sum(tensor.size for tensor in program.plan.outputs)
+                outputs = sum(self.lanes) * sum(tensor.size for tensor in program.plan.outputs)
                 self.trace.briefly(outputs, Category.ACTIVATIONS, None, "output", HOST)
             self.trace.begin(Phase.STEADY)
         if len(self.run_ends) < len(self.programs) - 1:
