@@ -44,6 +44,12 @@ class PlainSession:
         with self._refusing("load"):
             exec("\n".join(self.script["lines"]), self._scope)
 
+    def another_request(self) -> PlainSession:
+        """One that shares the loaded session, and has inputs of its own."""
+        other = PlainSession(self.script)
+        other._scope = self._scope
+        return other
+
     def step(self) -> None:
         given = self._queue.pop(0) if len(self._queue) > 1 else self._queue[0]
         shapes = {name: tuple(shape) for name, shape in given.items()}

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 import netfit
 from netfit import measured_run
 from netfit.measured_run import measure_model, supervisor
+from netfit.serving_trial import RequestThreads
 from netfit.units import MIB
 
 FACTORY = """
@@ -126,3 +128,25 @@ def test_a_trial_is_stopped_before_the_memory_runs_out(tmp_path, monkeypatch):
     measured = measure_model(tmp_path / "greedy.onnx", budget="8GiB")
     assert (measured.stopped, measured.verdict, measured.host.peak_bytes < 1500 * MIB) == (True, "unknown", True)
     assert "Stopped before it exhausted" in " ".join(str(measured).split())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="shared pages")
+def test_workers_each_hold_the_weights_and_their_tensors(lookup):
+    measured = measure_model(lookup, batch=4096, runs=6, options={"workers": 3})
+    assert (measured.processes, [phase.count for phase in measured.phases]) == (3, [1, 1, 1, 1, 4])
+    assert 3 * 72 * MIB <= growth(measured)[0] <= 3 * 90 * MIB
+    assert not psutil.Process().children()
+
+
+def test_requests_share_the_weights_and_have_their_own_inputs(tmp_path):
+    text = '<ir_version: 8, opset_import: ["": 17]> total (float[n] x) => (float[1] y) { y = ReduceSum(x) }'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "total.onnx")
+    measured = measure_model(tmp_path / "total.onnx", input={"x": (10 * MIB,)}, runs=6, options={"concurrency": 3})
+    assert 120 * MIB <= growth(measured)[0] <= 140 * MIB
+
+
+def test_requests_run_at_once_and_a_failure_comes_back():
+    met = threading.Barrier(3, timeout=10)
+    RequestThreads([met.wait] * 3).step()
+    with pytest.raises(ZeroDivisionError):
+        RequestThreads([int, lambda: 1 / 0]).step()

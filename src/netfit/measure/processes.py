@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -17,7 +18,30 @@ _SEARCH_SECONDS = 0.1
 """Finding children means listing every process, so after the first second it is done this seldom."""
 
 _HIGH_WATER = re.compile(rb"^VmHWM:\s*(\d+) kB", re.M)
+_FILE_PAGES = re.compile(rb"^RssFile:\s*(\d+) kB", re.M)
+_SHARES = re.compile(rb"^Pss(?:_File)?:\s*(\d+) kB", re.M)
 _KILLS = re.compile(rb"^oom_kill (\d+)", re.M)
+
+
+class _Resident(NamedTuple):
+    whole: int
+    share: int
+    """The proportional set size, in which a page that several processes map is split among them."""
+    files: int = 0
+    files_share: int = 0
+
+    @classmethod
+    def shared(cls, process: psutil.Process, whole: int) -> _Resident:
+        """With its shares, where the system gives them: Linux, from 5.3 on for those of files."""
+        try:
+            sizes = [
+                int(size) * KIB for size in _SHARES.findall(Path(f"/proc/{process.pid}/smaps_rollup").read_bytes())
+            ]
+        except OSError:
+            sizes = []
+        if len(sizes) < 2:
+            return cls(whole, sizes[0] if sizes else process.memory_info().rss)
+        return cls(whole, sizes[0], (_find(_FILE_PAGES, f"/proc/{process.pid}/status") or 0) * KIB, sizes[1])
 
 
 class ProcessTree:
@@ -28,6 +52,8 @@ class ProcessTree:
 
     def __init__(self, root: psutil.Process, orphans: Callable[[], Iterable[psutil.Process]] = tuple) -> None:
         self.root, self._orphans = root, orphans
+        self.in_step = False
+        """Whether the members do the same work at once, so that their spikes between two readings add up."""
         self.most_alive = 1
         self.access_denied = False
         """Whether a descendant could not be read."""
@@ -42,25 +68,28 @@ class ProcessTree:
         """
         if time.monotonic() - self._searched >= _SEARCH_SECONDS * min(self._searched - self._began, 1):
             self.search()
-        resident, shares, spike = [], [], 0
+        resident, spikes = {}, [0]
         for member, before in list(self.members.items()):
             try:
                 mark, now = high_water_mark(member), member.memory_info().rss
-                shares.append(_proportional_size(member, now) if len(self.members) > 1 else now)
+                resident[member] = _Resident.shared(member, now) if len(self.members) > 1 else _Resident(now, now)
             except psutil.Error as error:
                 self.access_denied |= isinstance(error, psutil.AccessDenied)
                 del self.members[member]
                 continue
-            resident.append(now)
             if mark is not None:
                 highest = max(mark, reported_peaks.get(member.pid, 0))
-                spike = max(spike, highest - now if highest > before else 0)
+                is_new = highest > before or (self.in_step and mark < before)  # Workers reset their marks unasked.
+                spikes.append(max(highest - now, 0) if is_new else 0)
                 self.members[member] = mark
-        if not any(resident):
+        alive = [each for each in resident.values() if each.whole]
+        if not alive:
             return None
-        self.most_alive = max(self.most_alive, sum(map(bool, resident)))
-        total = max(sum(shares), *resident)
-        return Usage(total, total + spike)
+        self.most_alive = max(self.most_alive, len(alive))
+        # Programs outside the tree take shares of the same libraries, and in a container would not be there.
+        outside = max(max(each.files for each in alive) - sum(each.files_share for each in alive), 0)
+        total = max(sum(each.share for each in alive) + outside, *(each.whole for each in alive))
+        return Usage(total, total + (sum(spikes) if self.in_step else max(spikes)))
 
     def add(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
@@ -105,14 +134,6 @@ def high_water_mark(process: psutil.Process) -> int | None:
 def oom_kill_count() -> int | None:
     """How many processes Linux has killed for lack of memory, on the machine or under a container's limit."""
     return _find(_KILLS, "/proc/vmstat")
-
-
-def _proportional_size(process: psutil.Process, resident: int) -> int:
-    """Its proportional set size, in which a page that forked workers share is split among them."""
-    if psutil.LINUX and resident:
-        with contextlib.suppress(psutil.AccessDenied):
-            return getattr(process.memory_full_info(), "pss", resident)
-    return resident
 
 
 def _find(pattern: re.Pattern[bytes], path: str) -> int | None:

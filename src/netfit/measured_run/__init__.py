@@ -22,6 +22,7 @@ from netfit.measure.result import Measurement, Prediction, Usage
 from netfit.measured_run.supervisor import MOST_RUNS, USUAL_RUNS, Supervisor
 from netfit.memory import Phase
 from netfit.runtimes import Settings, find_runtime
+from netfit.runtimes.serving import ServingOptions
 from netfit.shapes import parse_count
 from netfit.signals import SIGNALLED
 from netfit.sources import load_model
@@ -113,11 +114,13 @@ def _run_child(folder: Path, source: str, estimate: Estimate, runs: int | None) 
     path, failure, enough = folder / "request.json", folder / "failure.txt", folder / "enough"
     request: dict[str, Any] = {"model": source, "settings": settings, "script": script, "path": sys.path}
     request |= {"most_runs": least if runs else max(MOST_RUNS, 2 * least), "failure": failure, "enough": enough}
+    serving = job.settings.options if isinstance(job.settings.options, ServingOptions) else ServingOptions()
+    request |= {"concurrency": serving.concurrency or 1, "workers": serving.workers or 1}
     path.write_text(json.dumps(request, default=os.fspath))
-    supervisor = Supervisor(least, enough)
+    supervisor = Supervisor(least, enough, request["workers"])
     command: list[str | Path] = [sys.executable, "-P", Path(__file__).with_name("child.py"), path]
     # The model's own printing goes to standard error, where it cannot spoil the result.
-    measurement = measure.run(command, stdout=2, supervise=supervisor.watching)
+    measurement = measure.run(command, stdout=2, env=serving.environment, supervise=supervisor.watching)
     if measurement.ending.exit_status == SIGNALLED + signal.SIGINT:
         raise KeyboardInterrupt
     if failure.exists():

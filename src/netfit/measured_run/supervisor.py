@@ -30,8 +30,8 @@ _RESERVE_SHARE, _LEAST_RESERVE = 0.1, 48 * MIB
 class Supervisor:
     """Watches one trial. From `least_runs` on, it tells the child to finish by making the file `enough`."""
 
-    def __init__(self, least_runs: int, enough: Path) -> None:
-        self._least_runs, self._enough = least_runs, enough
+    def __init__(self, least_runs: int, enough: Path, workers: int = 1) -> None:
+        self._least_runs, self._enough, self._in_step = least_runs, enough, workers > 1
         self._runs, self._stopped = 0, False
         self._deadline = float("inf")
 
@@ -43,8 +43,9 @@ class Supervisor:
         def guard() -> None:
             while not done.wait(_POLL_SECONDS):
                 if available_memory(whole_cache=True) < reserve:
-                    self._stop(recorder.tree.root)
+                    self._stopped |= _kill_all(recorder)
 
+        recorder.tree.in_step = self._in_step
         recorder.after_mark = lambda mark: self._count(mark, recorder)
         thread = threading.Thread(target=guard, name="netfit-guard", daemon=True)
         thread.start()
@@ -53,6 +54,7 @@ class Supervisor:
         finally:
             done.set()
             thread.join()
+            _kill_all(recorder)
 
     def concluded(self, measurement: Measurement) -> Measurement:
         """With what only the supervisor knows."""
@@ -81,9 +83,11 @@ class Supervisor:
         too_few = growth.kind == "leak" and self._runs < _RUNS_FOR_A_LEAK
         return Growth("unclear", growth.bytes, growth.phase) if too_few else growth
 
-    def _stop(self, root: psutil.Process) -> None:
+
+def _kill_all(recorder: Recorder) -> bool:
+    """End the trial's processes, and say whether there were any."""
+    alive = recorder.alive()
+    for process in alive:
         with contextlib.suppress(psutil.Error):
-            for process in (root, *root.children(recursive=True)):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-                    self._stopped = True
+            process.kill()
+    return bool(alive)

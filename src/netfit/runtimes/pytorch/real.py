@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 
 import torch
@@ -33,6 +34,12 @@ class PyTorchRun(RealRun):
             module.to(device=self.device, dtype=converted_dtype(module, self.settings))
             self.loop = Loop(self.network, module, self.settings, self.device)
             self.loop.make_optimizer()
+
+    def another_request(self) -> PyTorchRun:
+        """One that shares the loaded module, and has inputs of its own."""
+        other = copy.copy(self)
+        other.loop = Loop(self.network, self.loop.module, self.settings, self.device)
+        return other
 
     def step(self) -> None:
         with refusing(f"{self.network.name} failed while running"):
