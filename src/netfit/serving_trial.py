@@ -1,6 +1,6 @@
 """Running a model's trial as a server would: requests in threads, and workers in processes.
 
-It is imported by the measured process, and so uses the standard library alone.
+It is imported by the measured process, and so imports little.
 """
 
 from __future__ import annotations

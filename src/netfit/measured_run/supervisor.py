@@ -22,7 +22,7 @@ _MOST_EXTRA_SECONDS = 60
 _RUNS_FOR_A_LEAK = 48
 """A heap can grow by the same step for a dozen runs or more before it reuses its holes, so fewer prove no leak."""
 
-_POLL_SECONDS = 0.005
+_POLL_SECONDS, _EXIT_SECONDS = 0.005, 10
 _RESERVE_SHARE, _LEAST_RESERVE = 0.1, 48 * MIB
 """What must stay free: more than a process can touch between two looks."""
 
@@ -43,7 +43,7 @@ class Supervisor:
         def guard() -> None:
             while not done.wait(_POLL_SECONDS):
                 if available_memory(whole_cache=True) < reserve:
-                    self._stopped |= _kill_all(recorder)
+                    self._stopped |= bool(_kill_all(recorder))
 
         recorder.tree.in_step = self._in_step
         recorder.after_mark = lambda mark: self._count(mark, recorder)
@@ -54,7 +54,7 @@ class Supervisor:
         finally:
             done.set()
             thread.join()
-            _kill_all(recorder)
+            psutil.wait_procs(_kill_all(recorder), _EXIT_SECONDS)
 
     def concluded(self, measurement: Measurement) -> Measurement:
         """With what only the supervisor knows."""
@@ -84,10 +84,10 @@ class Supervisor:
         return Growth("unclear", growth.bytes, growth.phase) if too_few else growth
 
 
-def _kill_all(recorder: Recorder) -> bool:
-    """End the trial's processes, and say whether there were any."""
+def _kill_all(recorder: Recorder) -> list[psutil.Process]:
+    """End the trial's processes, and return them."""
     alive = recorder.alive()
     for process in alive:
         with contextlib.suppress(psutil.Error):
             process.kill()
-    return bool(alive)
+    return alive
