@@ -36,10 +36,11 @@ class ReplaySummary(NamedTuple):
 def explain(summary: ReplaySummary, timeline: Timeline) -> list[Finding]:
     """Caffe frees next to nothing, so what it holds at the end explains its peak."""
     held = timeline.live_at(timeline.phases[Phase.STEADY].end_moment)
+    with_roles = [buffer for buffer in held if buffer.role]
     found = [
         *_activations(summary, held),
-        *_buffers(summary, held),
-        *_handles(summary, held),
+        *_buffers(summary, with_roles),
+        *_handles(summary, with_roles),
         *_solver(summary, held),
         *_lazy_allocation(summary, timeline),
         *_logged_figure(summary.logged_bytes, timeline),
@@ -61,7 +62,9 @@ def _largest(summary: ReplaySummary, buffers: Sequence[Buffer], *roles: BufferRo
 
 
 def _activations(summary: ReplaySummary, held: Sequence[Buffer]) -> Iterator[Finding]:
-    sizes = {category: sum(each.size for each in held if each.category is category) for category in Category}
+    sizes: Counter[Category] = Counter()
+    for buffer in held:
+        sizes[buffer.category] += buffer.size
     weights, size = sizes[Category.WEIGHTS], sizes[Category.ACTIVATIONS]
     if size > weights > 0:
         message = (
