@@ -13,13 +13,13 @@ from netfit.analysis.cards import cards_that_hold
 from netfit.analysis.caveats import DESKTOP_BYTES, leaves_no_room_for_a_desktop
 from netfit.analysis.estimate import Estimate, plain
 from netfit.analysis.evaluator import Evaluator
+from netfit.analysis.full_size import full_size_notes
 from netfit.analysis.job import Job, JobSettings, prepare, split_names
 from netfit.analysis.least_harm import KnobSearch, Point
 from netfit.analysis.most import Failure, ScaleSearch
 from netfit.devices import Device
 from netfit.display import Displayable
 from netfit.errors import FileError, NetfitError, SettingError, every_choice
-from netfit.files import write_files
 from netfit.runtimes import Harm, Knob, Scale, Step
 from netfit.runtimes.knobs import thinned
 
@@ -125,17 +125,34 @@ class Fit(Displayable):
         """The catalogue's cards that would hold the job unchanged, smallest first."""
         return [] if self.given_failure else cards_that_hold(self.original, optimistic=self.optimistic)
 
+    @cached_property
+    def notes(self) -> list[str]:
+        """What the runtime has to say of the answer; and if that cuts the resolution, what would run the full size."""
+        if self.original.lower_bound:
+            return []
+        job, changes = self.choice.given or self.original.job, self.choice.changes
+        notes = list(job.runtime.remarks(job.model, self.best.job.settings, fits=self.fits))
+        shrunk = (
+            self.vary == ("input",) and not self.given_failure and not self.original.fits(optimistic=self.optimistic)
+        )
+        if shrunk or any(change.harm is Harm.RESOLUTION for change in changes):
+
+            def turning(knob: str) -> Fit:
+                return fit_job(job, (knob,), optimistic=self.optimistic, alternatives=0)
+
+            notes += full_size_notes(job, turning, optimistic=self.optimistic)
+        return notes
+
     def write(self, path: str | os.PathLike[str], *, force: bool = False) -> list[Path]:
         """Save the model's own files with only the changed values touched, and return their paths.
 
-        Only Darknet and Caffe keep settings in a file. For the others nothing is saved; use `choice.instructions`.
+        Darknet and Caffe keep settings in a file, and an ONNX model is saved with its `tiling`. For the rest, and for
+        what no file holds, use `choice.instructions`.
         """
         if not self.fits:
             raise FileError(path, "was not written, because nothing fits")
         job = self.best.job
-        files = job.runtime.rewrite(job.model, job.settings, Path(path))
-        write_files(files, force=force)
-        return list(files)
+        return job.runtime.write(job.model, job.settings, Path(path), force=force)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -152,6 +169,7 @@ class Fit(Displayable):
             "next_failure": self.next_failure and plain(self.next_failure._asdict()),
             "given_failure": self.given_failure and plain(self.given_failure._asdict()),
             "safer": self.safer and self.safer._safer_dict(),
+            "notes": self.notes,
             "cards": [card.name for card in self.cards],
             "best": self.best.to_dict(),
             "original": self.original.to_dict(),

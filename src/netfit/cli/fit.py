@@ -13,6 +13,7 @@ from netfit.cli import DOES_NOT_FIT, options, output
 from netfit.cli.own_text import editing_own_text
 from netfit.errors import SettingError
 from netfit.files import check_all_writable
+from netfit.units import format_names
 
 
 @click.command("fit")
@@ -26,7 +27,7 @@ from netfit.files import check_all_writable
     help="One scale, such as batch or input: the most that fits. Other knobs, or several: turn only those.",
 )
 @options.optimistic_flag
-@click.option("--write", type=options.FILE, metavar="FILE", help="Save the cfg or prototxt with the answer in it.")
+@click.option("--write", type=options.FILE, metavar="FILE", help="Save the cfg, prototxt or tiled ONNX model.")
 @click.option("--sweep", metavar="NAME=A..B", help="List memory over a range, such as batch=1..64, and do not search.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print the sweep as CSV.")
 @options.json_flag
@@ -49,6 +50,7 @@ def command(
     \b
     netfit fit zoo:yolov3 --mode train --batch 64 --device rtx-3060
     netfit fit zoo:yolov3 --budget 2GiB --vary input --write fitted.cfg
+    netfit fit model.onnx --budget 512MiB --write small.onnx
     netfit fit zoo:caffenet --sweep batch=1..64
 
     With no --vary it gives the least harmful change, and alternatives. The exit code is 1 if nothing fits.
@@ -82,6 +84,11 @@ def _write(result: netfit.Fit, path: Path, *, force: bool) -> None:
         output.print_warnings([f"{path} was not written, because nothing fits"])
     elif written := result.write(path, force=force):
         output.print_note(f"Wrote {' and '.join(map(str, written))}")
+        others = [change.knob for change in result.choice.changes if change.knob != "tiling"]
+        if others and result.best.job.model.format == "onnx":
+            output.print_warnings(
+                [f"{path} cannot hold the change of {format_names(others)}; use the lines given, or --vary tiling"]
+            )
     else:
         output.print_warnings(
             [f"{path} was not written: this runtime keeps its settings in no file; use the lines given"]

@@ -191,6 +191,7 @@ def fit_details(fit: Fit) -> list[str]:
         lines.append(f"What holds it up: {holding}.")
         if fit.best.fits(optimistic=True):
             lines.append("Its likely figure is inside the budget; --optimistic accepts that.")
+    lines += fit.notes
     if not fit.exhaustive and not fit.next_failure:
         lines.append("The search stopped at its limit on replays, so a slightly better setting may exist.")
     return lines

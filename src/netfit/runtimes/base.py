@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
+from netfit.files import write_files
 from netfit.formats import Mode, Model
 from netfit.runtimes.knobs import Knob, Scale
 from netfit.runtimes.options import Options
@@ -48,6 +49,9 @@ class Runtime(ABC, Generic[Network, RuntimeOptions]):
     """Whether netfit can start the real program itself, through `real_run`."""
     search_replays: ClassVar[int] = 2000
     """How many replays one search may make; fewer where a replay is slow."""
+    full_size_knobs: ClassVar[Sequence[str]] = ()
+    full_size_runtimes: ClassVar[Sequence[str]] = ()
+    """Knobs, and other runtimes, of which `fit` says whether they would spare a cut in resolution."""
 
     @abstractmethod
     def resolve(self, model: Model[Network], settings: Settings[RuntimeOptions]) -> Settings[RuntimeOptions]:
@@ -77,6 +81,18 @@ class Runtime(ABC, Generic[Network, RuntimeOptions]):
         Nothing, for a runtime that keeps its settings in no file.
         """
         return {}
+
+    def write(
+        self, model: Model[Network], settings: Settings[RuntimeOptions], target: Path, *, force: bool
+    ) -> list[Path]:
+        """Save what `rewrite` gives, and return the paths. A runtime whose files are large streams them instead."""
+        files = self.rewrite(model, settings, target)
+        write_files(files, force=force)
+        return list(files)
+
+    def remarks(self, model: Model[Network], settings: Settings[RuntimeOptions], *, fits: bool) -> Sequence[str]:
+        """Sentences to read with `fit`'s answer, or with the least that is possible if nothing fits."""
+        return ()
 
     def real_run(self, model: Model[Network], settings: Settings[RuntimeOptions]) -> RealRun:
         """Get ready to really run a job under resolved settings. Only a runtime with `runs_for_real` is asked."""

@@ -26,9 +26,17 @@ _MAPPING_ALIGNMENT = 1 << 16  # Windows maps files at multiples of this, as ONNX
 
 
 def write(
-    model: ir.Model, path: Path, *, force: bool = False, progress: Callable[[int, int], None] | None = None
+    model: ir.Model,
+    path: Path,
+    *,
+    force: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+    beside: bool = False,
 ) -> list[Path]:
-    """Check and write `model`, which is used up. Returns the files made; `progress` is told bytes done and in all."""
+    """Check and write `model`, which is used up. Returns the files made; `progress` is told bytes done and in all.
+
+    With `beside`, the weights go into a second file however small they are.
+    """
     large = _take_large_weights(model.graph)
     try:
         proto = ir.serde.serialize_model(model)
@@ -51,7 +59,7 @@ def write(
     graph_size = len(graph) + sum(map(len, heads.values())) + total
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(atomic_write(path, force=force))
-        if len(rest) + graph_size + 16 <= PROTOBUF_BYTES:
+        if not beside and len(rest) + graph_size + 16 <= PROTOBUF_BYTES:
             file.write(rest + length_prefix(_GRAPH, graph_size) + graph)
             for name, weight in large.items():
                 file.write(heads[name])

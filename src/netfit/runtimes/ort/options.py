@@ -86,6 +86,7 @@ class OrtOptions(ServingOptions):
     bound: Mapping[str, Shape] | None = option(
         _bounds, "The most that a size which depends on the data can be: N, or NAME:N,NAME:SHAPE."
     )
+    tiling: int | None = option(size, "Rewrite the model into loops whose tensors take about this much at a time.")
     gpu_mem_limit: int | None = option(size, "The most that the arena may take on the GPU.")
     cudnn_conv_algo_search: str | None = option(
         choice("EXHAUSTIVE", "HEURISTIC", "DEFAULT"),

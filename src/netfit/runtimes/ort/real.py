@@ -18,6 +18,8 @@ class OrtRun(PlainSession, RealRun):
     """A session on an ONNX file, fed made-up inputs. `settings` are resolved."""
 
     def __init__(self, model: Model[ir.Model], settings: OrtSettings) -> None:
+        if settings.options.tiling:
+            raise SettingError("tiling: only a file can be run; write it with `netfit fit --write`, and measure that")
         sequence = input_sequence(model, settings)
         if settings.precision != sequence[0][0].precision:
             raise SettingError(f"precision: {model.name} is {sequence[0][0].precision}; convert it, or leave this out")

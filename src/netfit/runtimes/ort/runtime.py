@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from netfit.errors import SettingError, suggestion
@@ -12,7 +13,7 @@ from netfit.formats import Model
 from netfit.formats.onnx.shapes import ANY
 from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale, serving
 from netfit.runtimes.onnx_source import PRECISIONS, Source
-from netfit.runtimes.ort import knobs
+from netfit.runtimes.ort import knobs, tiling
 from netfit.runtimes.ort.findings import Findings
 from netfit.runtimes.ort.loading import Form
 from netfit.runtimes.ort.options import OrtOptions, OrtSettings, session_lines
@@ -42,6 +43,8 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
     options = OrtOptions
     runs_for_real = True
     search_replays = 400
+    full_size_knobs = (tiling.NAME,)
+    full_size_runtimes = ("netfit",)
 
     def resolve(self, model: Model[Any], settings: OrtSettings) -> OrtSettings:
         options = settings.options
@@ -60,6 +63,7 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
         return replace(settings, batch=source.inputs.batch(dict(inputs)), input=spec, precision=precision)
 
     def replay(self, model: Model[Any], settings: OrtSettings) -> Replay:
+        model = tiling.tiled_model(model, settings)
         session = SessionReplay(model, settings)
         gpu, arena, first = settings.device.is_gpu, session.arena, session.programs[0]
         figures: dict[str, Any] = {"nodes_after_optimization": len(first.plan.steps)}
@@ -90,7 +94,7 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
         return serving.with_workers(one, settings.options.workers or 1, {Form.MAPPED})
 
     def knobs(self, model: Model[Any], settings: OrtSettings) -> Sequence[Knob]:
-        return knobs.knobs(model, settings)
+        return [*knobs.knobs(model, settings), *tiling.knobs(model, settings)]
 
     def scales(self, model: Model[Any], settings: OrtSettings) -> Sequence[Scale]:
         return knobs.scales(model, settings)
@@ -102,12 +106,21 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
             sized = after.input is not None and not isinstance(after.input, Mapping)
             path, size = "model.onnx", f" --input {format_value(after.input or ())}" if sized else ""
             notes.append(f"# netfit export MODEL{size} -o {path}")
+        if after.options.tiling:
+            path = tiling.FILE
+            notes.append(f"# Write the tiled model: this command with --write {path}")
         if after.precision != source.precision:
             notes.append(
                 f"# Convert the model to {after.precision} first; onnxruntime.transformers.float16 makes fp16."
             )
         feeds = [f"# Feed {name!r} as {format_shape(shape)}." for name, shape in inputs]
         return [*notes, *serving.instructions(before, after), *session_lines(after, path), *feeds]
+
+    def remarks(self, model: Model[Any], settings: OrtSettings, *, fits: bool) -> Sequence[str]:
+        return list(tiling.remarks(model, settings, fits=fits))
+
+    def write(self, model: Model[Any], settings: OrtSettings, target: Path, *, force: bool) -> list[Path]:
+        return tiling.write(model, settings, target, force=force)
 
     def real_run(self, model: Model[Any], settings: OrtSettings) -> RealRun:
         from netfit.runtimes.ort.real import OrtRun

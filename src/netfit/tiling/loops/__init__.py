@@ -4,6 +4,7 @@
 choice at other input sizes, and `scans` writes it.
 """
 
-from netfit.tiling.loops.rewriting import FIRST_OPSET, Loop, Obstacle, Tiled, Tiler
+from netfit.tiling.loops.rewriting import Loop, Obstacle, Tiled, Tiler
+from netfit.tiling.loops.weights import has_external_weights
 
-__all__ = ["FIRST_OPSET", "Loop", "Obstacle", "Tiled", "Tiler"]
+__all__ = ["Loop", "Obstacle", "Tiled", "Tiler", "has_external_weights"]

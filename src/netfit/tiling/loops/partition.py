@@ -86,9 +86,9 @@ class Partitioner:
             loops.append(Choice(span, int(self._steps[row, column]), int(self._needs[row, column]), inner))
         return Partition(loops, cost / (sum(self.lives.work) + _FLOPS_PER_CALL * len(self.lives.nodes) or 1))
 
-    def obstacle(self, partition: Partition) -> ir.Value | None:
-        """The largest tensor that is whole where most is held."""
-        lives = self.lives
+    def obstacle(self) -> ir.Value | None:
+        """The largest tensor that is whole where most is held, at the floor."""
+        lives, partition = self.lives, self.partition(self.floor)
         inside = {place for loop in partition.loops for place in range(loop.span.first, loop.span.last + 1)}
         steps = [(size, place, place) for place, size in enumerate(lives.during) if place not in inside]
         steps += [(loop.need, loop.span.first, loop.span.last) for loop in partition.loops]

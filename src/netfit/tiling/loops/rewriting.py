@@ -19,10 +19,8 @@ from netfit.tiling.loops.probes import Probes
 from netfit.tiling.loops.recipes import Recipe, make_recipe
 from netfit.tiling.loops.scans import ScanWriter
 from netfit.tiling.loops.shape_folding import fold_shapes, remove_unused
-from netfit.tiling.loops.weights import move_weights
+from netfit.tiling.loops.weights import place_weights
 
-FIRST_OPSET = 9
-"""The first with today's Scan."""
 _OPSET_OF_RANGE = 11
 
 
@@ -49,7 +47,6 @@ class Tiled(NamedTuple):
     loops: Sequence[Loop]
     fixed: Mapping[str, int]
     """The free dimensions that it takes at one size only."""
-    obstacle: Obstacle | None
 
 
 class _MustFixError(Exception):
@@ -60,7 +57,7 @@ class _MustFixError(Exception):
 
 
 class Tiler:
-    """Tiles one model for one set of input shapes. The model is left untouched."""
+    """Tiles one model of opset 9 or later for one set of input shapes. The model is left untouched."""
 
     def __init__(
         self, model: ir.Model, inputs: Mapping[str, Shape], bounds: Mapping[str, Shape], fixed: Collection[str] = ()
@@ -85,6 +82,10 @@ class Tiler:
         except _MustFixError as error:
             return self._fixing(frozenset(error.names)).tile(limit)
 
+    def obstacle(self) -> Obstacle | None:
+        """What keeps the tensors from taking less than they do at the lowest limit."""
+        return _obstacle(self.partitioner.obstacle(), self.partitioner.lives)
+
     def _fix(self, names: Collection[str]) -> None:
         """A runtime then refuses another size, where it might have given a wrong result."""
         for value in self._model.graph.inputs:
@@ -95,9 +96,8 @@ class Tiler:
 
     def _tile(self, limit: int) -> Tiled:
         partition = self.partitioner.partition(limit)
-        obstacle = _obstacle(self.partitioner.obstacle(partition), self.partitioner.lives)
         if not partition.loops:
-            return Tiled(self._original, (), {}, obstacle)
+            return Tiled(self._original, (), {})
         recipes, loops = _recipes(partition.loops, self._model.graph, self._probes)
         model = self._model.clone()
         bodies = _write(model, model.graph, recipes)
@@ -114,8 +114,8 @@ class Tiler:
                 _write(model, body, plan)
         for graph in (*bodies, model.graph):
             remove_unused(graph)
-        move_weights(model)
-        return Tiled(model, loops, self._fixed, obstacle)
+        place_weights(model)
+        return Tiled(model, loops, self._fixed)
 
 
 def _declare_outputs(graph: ir.Graph, probes: Probes) -> None:
