@@ -2,10 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from netfit.analysis.estimate import Estimate
+from netfit.bounds import Bounded
 from netfit.devices import Device, cards
+from netfit.devices.context import context_cost
 from netfit.errors import NetfitError
 from netfit.units import GIB
+
+
+def cards_large_enough(estimate: Estimate, *, optimistic: bool) -> list[Device]:
+    """Smallest first, with no further replay: each card has its own context, but runs the kernels of this one."""
+    device, stack = estimate.job.settings.device, estimate.job.runtime.stack
+    if not device.is_gpu or estimate.lower_bound:
+        return []
+
+    def judged(size: Bounded) -> int:
+        return size.likely if optimistic else size.high
+
+    def context(card: Device) -> int:
+        return judged(context_cost(replace(card, context=device.context), stack)) if stack else 0
+
+    return [card for card in cards() if judged(estimate.need) - context(device) + context(card) <= (card.memory or 0)]
 
 
 def cards_that_hold(estimate: Estimate, *, optimistic: bool) -> list[Device]:

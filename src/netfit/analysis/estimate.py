@@ -32,6 +32,12 @@ class Estimate(Displayable):
         self.replay = job.runtime.replay(job.model, job.settings)
         self.timeline = Timeline(self.replay.trace)
 
+    def judged_as(self, job: Job) -> Estimate:
+        """The same replay, for a job that differs only in the memory that it may use."""
+        other = Estimate.__new__(Estimate)
+        other.job, other.replay, other.timeline = job, self.replay, self.timeline
+        return other
+
     @cached_property
     def peak(self) -> Bounded:
         """The highest process figure of any phase, with its range."""

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import bisect
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Unpack
 
-from netfit.analysis.cards import cards_that_hold
+from netfit.analysis.cards import cards_large_enough, cards_that_hold
 from netfit.analysis.caveats import DESKTOP_BYTES, leaves_no_room_for_a_desktop
 from netfit.analysis.estimate import Estimate, plain
 from netfit.analysis.evaluator import Evaluator
 from netfit.analysis.full_size import full_size_notes
-from netfit.analysis.job import Job, JobSettings, prepare, split_names
+from netfit.analysis.job import Job, JobSettings, prepare
 from netfit.analysis.least_harm import KnobSearch, Point
 from netfit.analysis.most import Failure, ScaleSearch
+from netfit.analysis.ranges import ValueRange, parse_vary
 from netfit.devices import Device
 from netfit.display import Displayable
 from netfit.errors import FileError, NetfitError, SettingError, every_choice
-from netfit.runtimes import Harm, Knob, Scale, Step
+from netfit.runtimes import Harm, Knob, Scale
 from netfit.runtimes.knobs import thinned
+from netfit.runtimes.size_knobs import smaller_step
 
 SCHEMA = 1
 _ALTERNATIVES = 3
@@ -96,6 +99,10 @@ class Fit(Displayable):
     """Why the value after `most` does not run. Memory alone might then allow more than `most`."""
     given_failure: Failure | None = None
     """Why the value that was given does not run. `original` is then the answer's estimate."""
+    ranges: Mapping[str, ValueRange | None] = field(default_factory=dict)
+    """The values that the user allowed for each name in `vary`."""
+    evaluator: Evaluator | None = field(default=None, repr=False, compare=False)
+    """The search's replays, which `safer` goes on from."""
 
     @property
     def best(self) -> Estimate:
@@ -104,6 +111,16 @@ class Fit(Displayable):
     @property
     def original(self) -> Estimate:
         return self.choice.original
+
+    @property
+    def has_original(self) -> bool:
+        """False if the job as given fails, or has only a placeholder for the value. `original` is then `best`."""
+        return not self.given_failure and not (self.choice.changes and self.original is self.best)
+
+    @property
+    def replays_are_dear(self) -> bool:
+        """Whether the search predicted, and replayed only to confirm. `cards` then come without replays."""
+        return self.evaluator is not None and self.evaluator.is_dear
 
     @property
     def fits(self) -> bool:
@@ -118,12 +135,14 @@ class Fit(Displayable):
             return None
         if (job.settings.device.memory or 0) <= DESKTOP_BYTES:
             return None
-        return fit_job(job.sharing(DESKTOP_BYTES), self.vary, optimistic=self.optimistic, alternatives=0)
+        evaluator = self.evaluator or Evaluator(job, optimistic=self.optimistic)
+        return _search(evaluator.sharing(DESKTOP_BYTES), self.ranges or dict.fromkeys(self.vary), 0)
 
     @cached_property
     def cards(self) -> list[Device]:
         """The catalogue's cards that would hold the job unchanged, smallest first."""
-        return [] if self.given_failure else cards_that_hold(self.original, optimistic=self.optimistic)
+        find = cards_large_enough if self.replays_are_dear else cards_that_hold
+        return find(self.original, optimistic=self.optimistic) if self.has_original else []
 
     @cached_property
     def notes(self) -> list[str]:
@@ -133,12 +152,12 @@ class Fit(Displayable):
         job, changes = self.choice.given or self.original.job, self.choice.changes
         notes = list(job.runtime.remarks(job.model, self.best.job.settings, fits=self.fits))
         shrunk = (
-            self.vary == ("input",) and not self.given_failure and not self.original.fits(optimistic=self.optimistic)
+            self.vary == ("input",) and self.has_original and not self.original.fits(optimistic=self.optimistic)
         )
         if shrunk or any(change.harm is Harm.RESOLUTION for change in changes):
 
             def turning(knob: str) -> Fit:
-                return fit_job(job, (knob,), optimistic=self.optimistic, alternatives=0)
+                return _search(self.evaluator or Evaluator(job, optimistic=self.optimistic), {knob: None}, 0)
 
             notes += full_size_notes(job, turning, optimistic=self.optimistic)
         return notes
@@ -189,22 +208,40 @@ def fit(
     """Find settings that fit `budget`, or the card named as `device`. The other keywords are `estimate`'s.
 
     With no `vary`, the least harmful change that fits. `vary` naming one of the runtime's scales, such as 'batch'
-    or 'input', gives the most of it that fits; naming other knobs, or several, turns only those.
+    or 'input', gives the most of it that fits; naming other knobs, or several, turns only those. A name may have a
+    range, as in 'batch=8..256'.
     "Fits" means that the top of the range is inside the budget, or if `optimistic` the likely figure.
     """
     job = prepare(model, **settings)
     if job.settings.budget is None:
         raise SettingError("fit needs a size to fit in; add --budget SIZE, or --device CARD (see `netfit devices`)")
-    return fit_job(job, split_names(vary), optimistic=optimistic)
+    return fit_job(job, vary, optimistic=optimistic)
 
 
-def fit_job(job: Job, names: Sequence[str], *, optimistic: bool = False, alternatives: int = _ALTERNATIVES) -> Fit:
-    """`fit` for a job that has a budget. `names` are what to vary; `alternatives` is how many of each kind to seek."""
-    evaluator = Evaluator(job, optimistic=optimistic)
-    scales = job.scales if names else {}
-    if len(names) == 1 and names[0] in scales:
-        return _most(evaluator, scales[names[0]])
-    original = Estimate(job)
+def fit_job(job: Job, vary: str | Sequence[str] | None, *, optimistic: bool = False) -> Fit:
+    """`fit` for a job that has a budget."""
+    return _search(Evaluator(job, optimistic=optimistic), parse_vary(vary), _ALTERNATIVES)
+
+
+def _search(evaluator: Evaluator, ranges: Mapping[str, ValueRange | None], alternatives: int) -> Fit:
+    """`alternatives` is how many of each kind to seek."""
+    scales = evaluator.job.scales if ranges else {}
+    scales |= {name: each.of_scale(scales[name]) for name, each in ranges.items() if each and name in scales}
+    if len(ranges) == 1 and ranges.keys() <= scales.keys():
+        answer = _most(evaluator, scales[next(iter(ranges))])
+    else:
+        answer = _among_knobs(evaluator, ranges, scales, alternatives)
+    return replace(answer, ranges=ranges, evaluator=evaluator)
+
+
+def _among_knobs(
+    evaluator: Evaluator, ranges: Mapping[str, ValueRange | None], scales: Mapping[str, Scale], alternatives: int
+) -> Fit:
+    job, optimistic, names = evaluator.job, evaluator.optimistic, tuple(ranges)
+    for name in names:
+        if name in scales and scales[name].value is None:
+            raise SettingError(f"vary: {name} has no value, so it can only be varied alone; fill in the others")
+    original = evaluator.estimate({})
     if original.lower_bound or (not names and original.fits(optimistic=optimistic)):
         return Fit(Choice((), original, original), optimistic, names)
     knobs = {knob.name: knob for knob in job.runtime.knobs(job.model, job.settings)}
@@ -212,6 +249,7 @@ def fit_job(job: Job, names: Sequence[str], *, optimistic: bool = False, alterna
         if name not in knobs and name not in scales:
             offer = every_choice(name, [*scales, *knobs])
             raise SettingError(f"vary: {name!r} cannot be varied for this model and mode. {offer}")
+    knobs |= {name: each.of_knob(knobs[name]) for name, each in ranges.items() if each and name in knobs}
     chosen = [knob for knob in knobs.values() if not names or knob.name in names]
     chosen += [_as_knob(scales[name]) for name in names if name not in knobs]
     return _least_harm(original, evaluator, chosen, names, alternatives)
@@ -219,19 +257,19 @@ def fit_job(job: Job, names: Sequence[str], *, optimistic: bool = False, alterna
 
 def _as_knob(scale: Scale) -> Knob:
     """A scale's smaller values, for a search among several names. The runtime has not said what they cost."""
-    smaller = scale.values[: scale.values.index(scale.value)] if scale.value in scale.values else ()
+    smaller = scale.values[: bisect.bisect_left(scale.values, scale.units(scale.value), key=scale.units)]
     values = thinned(smaller, _STEPS_OF_A_SCALE)[::-1]
-    steps = [Step(value, scale.changes(value), Harm.RECIPE, f"less {scale.name}") for value in values]
+    steps = [smaller_step(scale, value, Harm.RECIPE, f"less {scale.name}") for value in values]
     return Knob(scale.name, scale.value, steps, ordered=True)
 
 
 def _most(evaluator: Evaluator, scale: Scale) -> Fit:
     job, search = evaluator.job, ScaleSearch(evaluator, scale)
-    given, refusal = _as_given(job)
+    given, refusal = (None, None) if scale.value is None else _as_given(evaluator)
     if given and given.lower_bound:
         return Fit(Choice((), given, given), evaluator.optimistic, (scale.name,))
     position, fits, exhaustive = search.most()
-    most, best = scale.values[position], Estimate(job.changed(scale.changes(scale.values[position])))
+    most, best = scale.values[position], evaluator.estimate(scale.changes(scale.values[position]))
 
     def choice(value: Any, estimate: Estimate) -> Choice:
         changes = [Change(scale.name, scale.value, value)] if value != scale.value else []
@@ -240,7 +278,7 @@ def _most(evaluator: Evaluator, scale: Scale) -> Fit:
     next_step = next_failure = None
     if fits and position + 1 < len(scale.values) and not (next_failure := search.failure(position + 1)):
         value = scale.values[position + 1]
-        next_step = choice(value, Estimate(job.changed(scale.changes(value))))
+        next_step = choice(value, evaluator.estimate(scale.changes(value)))
     return Fit(
         choice(most, best),
         evaluator.optimistic,
@@ -249,14 +287,14 @@ def _most(evaluator: Evaluator, scale: Scale) -> Fit:
         next_step=next_step,
         exhaustive=exhaustive and not next_failure,
         next_failure=next_failure,
-        given_failure=None if given else Failure(scale.value, refusal),
+        given_failure=Failure(scale.value, refusal) if refusal else None,
     )
 
 
-def _as_given(job: Job) -> tuple[Estimate | None, str]:
+def _as_given(evaluator: Evaluator) -> tuple[Estimate | None, str]:
     """The job's estimate, or why it does not run."""
     try:
-        estimate = Estimate(job)
+        estimate = evaluator.estimate({})
     except NetfitError as error:
         return None, str(error)
     return None if estimate.replay.failure else estimate, estimate.replay.failure
@@ -269,7 +307,7 @@ def _least_harm(original: Estimate, evaluator: Evaluator, knobs: list[Knob], nam
         changes = [
             Change(knob.name, knob.value, step.value, step.harm, step.cost) for knob, step in search.steps(point)
         ]
-        return Choice(changes, Estimate(original.job.changed(search.changes(point))), original)
+        return Choice(changes, evaluator.estimate(search.changes(point)), original)
 
     best = search.best()
     others = search.alternatives(best, most) if best is not None and most else []

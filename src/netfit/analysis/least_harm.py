@@ -54,7 +54,7 @@ class KnobSearch:
         """False once the limit on replays has cut the search for the best short."""
         self._evaluator = evaluator
         self._start = (0,) * len(self.knobs)
-        self._allowance = self._limit = evaluator.job.runtime.search_replays
+        self._allowance = self._limit = evaluator.allowance
         self._outcomes: dict[Point, Outcome | None] = {}
         self._quick = _Pass(lambda outcome: not outcome.fits)
         self._thorough = _Pass(lambda outcome: outcome.floor_exceeded)
@@ -131,7 +131,7 @@ class KnobSearch:
         ranked = sorted(legal, key=lambda point: (legal[point].size, self.harm(point)))
         # A size may leave out slack, which is usually least at a corner.
         finalists = {*ranked[:1], *[point for point in ranked if point in corners][:1]}
-        needs = {point: self._evaluator.need(self.changes(point)) for point in finalists}
+        needs = {point: self._evaluator.estimate(self.changes(point)).need.likely for point in finalists}
         return min(needs, key=lambda point: (needs[point], self.harm(point)), default=self._start)
 
     def steps(self, point: Point) -> list[tuple[Knob, Step]]:

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
+import math
 from typing import Any, NamedTuple
 
 from netfit.analysis.evaluator import Evaluator, Outcome
+from netfit.analysis.footprint import Footprint
 from netfit.errors import SettingError
 from netfit.runtimes import Scale
+from netfit.runtimes.knobs import smaller_data
 from netfit.units import format_value
 
 _FAILURES_IN_A_ROW = 8
 """How many neighbours may fail before a search stops stepping through them."""
+_FIRST_GUESS = 7
+"""The position tried first where there is no present value: small, yet enough for the data's share to show."""
+_TRUSTED_GUESSES = 2
+"""After this many in a row have erred on one side, the steps towards the other side double."""
+_CLOSE = 0.1
+"""Between values nearer than this share, jumps in workspace hide how fast memory grows."""
 
 
 class Failure(NamedTuple):
@@ -35,10 +43,14 @@ class ScaleSearch:
 
     def __init__(self, evaluator: Evaluator, scale: Scale) -> None:
         self._evaluator, self._scale, self._count = evaluator, scale, len(scale.values)
-        self._allowance = evaluator.job.runtime.search_replays // 4
         self._outcomes: dict[int, Outcome | str] = {}
+        self._footprints: dict[int, Footprint] = {}
+        self._present = [scale.values.index(scale.value)] if scale.has_value else []
 
     def most(self) -> Most:
+        return self._predicted() if self._evaluator.is_dear else self._thorough()
+
+    def _thorough(self) -> Most:
         """Double, then bisect; then go on upward, since a fallback or an allocator's step can let a larger one fit."""
         least = self._least_that_runs()
         low, high = least - 1, least
@@ -48,8 +60,9 @@ class ScaleSearch:
         best = low + bisect.bisect(between, False, key=lambda index: not self._fits(index))
 
         beyond, failures = range(max(best + 1, least), self._count), 0
-        exhaustive = len(beyond) <= self._allowance
-        for index in beyond[: self._allowance]:
+        allowance = self._evaluator.allowance // 4
+        exhaustive = len(beyond) <= allowance
+        for index in beyond[:allowance]:
             outcome = self._outcome(index)
             failures = failures + 1 if isinstance(outcome, str) else 0
             if failures == _FAILURES_IN_A_ROW or (isinstance(outcome, Outcome) and outcome.floor_exceeded):
@@ -57,6 +70,58 @@ class ScaleSearch:
                 break
             best = index if self._fits(index) else best
         return Most(max(best, least), best >= least, exhaustive)
+
+    def _predicted(self) -> Most:
+        """Replay the value that the replays so far point to, until one that fits is next to one that does not."""
+        probes = [*(self._present or [min(_FIRST_GUESS, self._count // 2)]), 0, self._count // 2, self._count - 1]
+        if all(self.failure(index) for index in probes if 0 <= index < self._count):
+            raise self._nothing_runs()
+        streak, rose = 0, None
+        while (gap := self._gap())[0] + 1 < gap[1]:
+            low, high = gap
+            stride = min(1 << max(streak - _TRUSTED_GUESSES, 0), (high - low) // 2)
+            guess = min(max(self._guess(low, high), low + (stride if rose else 1)), high - (1 if rose else stride))
+            self._outcome(guess)
+            rises = self._gap()[0] >= guess
+            streak, rose = streak + 1 if rises == rose else 1, rises
+        low, high = gap
+        above = self._outcomes.get(high)
+        exhaustive = above is None or (isinstance(above, Outcome) and above.floor_exceeded)
+        fits = low >= 0 and self._fits(low)
+        return Most(low if fits else high, fits, exhaustive)
+
+    def _gap(self) -> tuple[int, int]:
+        """The two positions, replayed or off the ends, that the answer lies between."""
+        least = min(index for index in self._outcomes if not self.failure(index))
+        low = max((index for index in self._outcomes if index < least or self._fits(index)), default=-1)
+        return low, min((index for index in self._outcomes if index > low), default=self._count)
+
+    def _guess(self, low: int, high: int) -> int:
+        """The last position that should fit, from the replay nearest to the budget.
+
+        Memory is first taken to go with the data. A second replay shows how each part really grows.
+        """
+        known, budget = self._footprints, self._evaluator.budget
+        for index in self._outcomes.keys() - known.keys():
+            if not self.failure(index):
+                known[index] = self._evaluator.footprint(self._scale.changes(self._scale.values[index]))
+        near = min(known.keys() & {low, high}, key=lambda index: abs(math.log((known[index].need or 1) / budget)))
+        ratios = {index: self._units(index) / self._units(near) for index in known}
+        apart = {index: abs(math.log(ratio)) for index, ratio in ratios.items() if ratio != 1}
+        far = min(apart, key=lambda index: (-min(apart[index], _CLOSE), apart[index]), default=None)
+        powers = None if far is None else known[near].powers(known[far], ratios[far])
+
+        def need(index: int) -> float:
+            ratio = self._units(index) / self._units(near)
+            data = smaller_data(ratio)
+            return known[near].scaled(lambda part: ratio ** powers.get(part, 0) if powers else part.share(data))
+
+        guess = bisect.bisect(range(self._count), float(budget), key=need) - 1
+        into_a_failure = (guess >= high and high < self._count) or 0 <= low >= guess
+        return (low + high) // 2 if into_a_failure and self.failure(high if guess >= high else low) else guess
+
+    def _units(self, index: int) -> float:
+        return self._scale.units(self._scale.values[index]) or 0.5
 
     def failure(self, index: int) -> Failure | None:
         """Why the value at this position does not run, if it does not."""
@@ -74,16 +139,16 @@ class ScaleSearch:
 
     def _least_that_runs(self) -> int:
         """Step through the first few, then double; the present value and the last are tried too."""
-        scale = self._scale
         probes = {*range(_FAILURES_IN_A_ROW), *((1 << power) - 1 for power in range(self._count.bit_length()))}
-        with contextlib.suppress(ValueError):
-            probes.add(scale.values.index(scale.value))
         failed = -1
-        for index in sorted(each for each in {*probes, self._count - 1} if 0 <= each < self._count):
+        for index in sorted(each for each in {*probes, *self._present, self._count - 1} if 0 <= each < self._count):
             if not self.failure(index):
                 between = range(failed + 1, index)
                 return failed + 1 + bisect.bisect(between, False, key=lambda each: not self.failure(each))
             failed = index
-        first = self._count and self.failure(0)
+        raise self._nothing_runs()
+
+    def _nothing_runs(self) -> SettingError:
+        scale, first = self._scale, self._count and self.failure(0)
         reason = f" With {scale.name}={format_value(first.value)}: {first.message}" if first else ""
-        raise SettingError(f"vary: no {scale.name} that was tried runs, whatever the memory.{reason}")
+        return SettingError(f"vary: no {scale.name} that was tried runs, whatever the memory.{reason}")

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import math
-import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +11,7 @@ from typing import Any, NamedTuple, Unpack
 from netfit.analysis.estimate import Estimate, plain
 from netfit.analysis.fit import Fit
 from netfit.analysis.job import JobSettings, prepare
+from netfit.analysis.ranges import FORMS, ValueRange
 from netfit.analysis.verdict import Verdict
 from netfit.bounds import Bounded
 from netfit.display import Displayable
@@ -21,15 +19,12 @@ from netfit.errors import NetfitError, SettingError, every_choice
 from netfit.memory import Category
 from netfit.runtimes import Scale
 from netfit.runtimes.knobs import thinned
-from netfit.shapes import parse_count
-from netfit.units import format_value
 
 SCHEMA = 1
 MOST_POINTS = 256
 """A longer range is thinned evenly to this many."""
 
 _POINTS_AROUND_A_FIT = 12
-_FORMS = "write it like batch=1..64, batch=1,2,4,8 or input=320..608"
 
 
 class Point(NamedTuple):
@@ -103,12 +98,14 @@ def sweep(model: object, over: str, **settings: Unpack[JobSettings]) -> Sweep:
     """
     name, equals, wanted = (part.strip() for part in str(over).partition("="))
     if not equals:
-        raise SettingError(f"sweep: {over!r} gives no values; {_FORMS}")
+        raise SettingError(f"sweep: {over!r} gives no values; {FORMS}")
     job = prepare(model, **settings)
     scales = job.scales
     if name not in scales:
         raise SettingError(f"sweep: {name!r} cannot be swept for this model and mode. {every_choice(name, scales)}")
-    result = _sweep(Estimate(job), scales[name], thinned(_selected(scales[name], wanted), MOST_POINTS))
+    scale = ValueRange.parse(wanted, "sweep").of_scale(scales[name])
+    original = Estimate(job if scale.value is not None else job.changed(scale.changes(scale.values[0])))
+    result = _sweep(original, scale, thinned(scale.values, MOST_POINTS))
     if not result.points:
         raise SettingError(f"sweep: {job.runtime.name} accepts none of {over} for this model; try other values")
     return result
@@ -120,10 +117,11 @@ def sweep_around(fit: Fit) -> Sweep | None:
     changed = [*fit.vary, *(change.knob for change in fit.choice.changes)]
     scales = job.runtime.scales(job.model, job.settings)
     scale = next((scale for name in changed for scale in scales if scale.name == name), next(iter(scales), None))
-    if scale is None or scale.value not in scale.values:
+    if scale is None or not scale.has_value:
         return None
     here = scale.values.index(scale.value)
-    positions = sorted({*thinned(range(min(2 * here + 2, len(scale.values))), _POINTS_AROUND_A_FIT), here})
+    points = max(min(_POINTS_AROUND_A_FIT, job.runtime.search_allowance(fit.best.replay)), 2)
+    positions = sorted({*thinned(range(min(2 * here + 2, len(scale.values))), points), here})
     result = _sweep(fit.best, scale, [scale.values[position] for position in positions])
     return result if len(result.points) > 1 else None
 
@@ -132,11 +130,11 @@ def _sweep(original: Estimate, scale: Scale, values: Sequence[Any]) -> Sweep:
     points = []
     for value in values:
         try:
-            each = Estimate(original.job.changed(scale.changes(value)))
+            job = original.job.changed(scale.changes(value))
+            each = original if job.changes == original.job.changes else Estimate(job)
         except NetfitError:
             continue
-        units = scale.samples(value) if scale.samples else math.prod(value) if isinstance(value, tuple) else value
-        points.append(Point(value, units, each.need, each.peak_bytes, each.categories, each.verdict))
+        points.append(Point(value, scale.units(value), each.need, each.peak_bytes, each.categories, each.verdict))
     return Sweep(original, scale.name, _unit(scale), points)
 
 
@@ -146,27 +144,3 @@ def _unit(scale: Scale) -> str:
     if isinstance(scale.values[0], tuple):
         return "pixel" if len(scale.values[0]) == 2 else "input element"
     return scale.name.removesuffix("s")
-
-
-def _selected(scale: Scale, wanted: str) -> Sequence[Any]:
-    """The scale's legal values that the user's range or list names."""
-    if not re.fullmatch(r"\d+\s*\.\.\s*\d+|\d+(\s*,\s*\d+)*", wanted):
-        raise SettingError(f"sweep: {wanted!r} is not a range or a list; {_FORMS}")
-    numbers = sorted({parse_count(number, "sweep") for number in re.findall(r"\d+", wanted)})
-    spans = [(numbers[0], numbers[-1])] if ".." in wanted else [(number, number) for number in numbers]
-    falls = _magnitude(scale.values[0]) > _magnitude(scale.values[-1])
-    rising = scale.values[::-1] if falls else scale.values
-    found = []
-    for low, high in spans:
-        first = bisect.bisect_left(rising, low, key=_magnitude)
-        found.append(rising[first : bisect.bisect_right(rising, high, key=_magnitude)])
-        if not found[-1]:
-            nearest = " or ".join(map(format_value, rising[max(first - 1, 0) : first + 1]))
-            named = low if low == high else wanted
-            raise SettingError(f"sweep: {named} gives no legal {scale.name} here; the nearest is {nearest}")
-    values = found[0] if len(found) == 1 else [value for span in found for value in span]
-    return values[::-1] if falls else values
-
-
-def _magnitude(value: Any) -> int:
-    return int(max(value[-2:]) if isinstance(value, tuple) else value)

@@ -23,7 +23,7 @@ from netfit.units import format_names
 @click.option(
     "--vary",
     multiple=True,
-    metavar="NAME",
+    metavar="NAME[=A..B]",
     help="One scale, such as batch or input: the most that fits. Other knobs, or several: turn only those.",
 )
 @options.optimistic_flag

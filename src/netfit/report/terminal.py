@@ -65,7 +65,7 @@ def _comparison(comparison: Comparison) -> str:
 def _fit(fit: Fit) -> str:
     changes = map(_change, fit.choice.changes)
     lines = (f"  {printable(line, keep_lines=True)}".replace("\n", "\n  ").rstrip() for line in fit.choice.instructions)
-    title = "Change" if fit.given_failure else f"Change ({wording.saving(fit.choice)})"
+    title = f"Change ({wording.saving(fit.choice)})" if fit.has_original else "Change"
     return sections(
         paragraph(wording.fit_headline(fit)),
         _paragraphs([wording.subject(fit.best), *wording.fit_details(fit)]),
@@ -158,7 +158,7 @@ def _finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
 
 
 def _change(change: Change) -> str:
-    values = f"{format_value(change.before)} -> {format_value(change.after)}"
+    values = " -> ".join(format_value(value) for value in (change.before, change.after) if value is not None)
     return paragraph(f"{change.knob}: {values}{_cost(change.cost)}", "  ", "    ")
 
 

@@ -178,13 +178,14 @@ def fit_details(fit: Fit) -> list[str]:
     lines += [*caveats(fit.best), *_safer(fit)]
     if failure := fit.given_failure:
         lines.append(f"With {fit.vary[0]}={format_value(failure.value)} it fails: {failure.message}")
-    elif fit.choice.changes:
+    elif fit.choice.changes and fit.has_original:
         lines.append(f"As given it needs {need(fit.original)}.")
     if fit.next_step:
         step = settings_of(fit.next_step.changes) or "as given"
         lines.append(f"The next step up, {step}, needs {need(fit.next_step.estimate)}.")
     elif fit.fits and fit.most is not None and not fit.next_failure:
-        lines.append("The runtime accepts no larger step.")
+        has_range = any(fit.ranges.values())
+        lines.append("The range given has no larger step." if has_range else "The runtime accepts no larger step.")
     if not fit.fits and not fit.original.lower_bound:
         sizes = sorted(fit.best.categories.items(), key=lambda each: -each[1])
         holding = format_names(f"{category} ({format_size(size)})" for category, size in sizes[:3] if size)
@@ -207,11 +208,13 @@ def _safer(fit: Fit) -> list[str]:
 
 
 def cards(fit: Fit) -> str:
-    if not fit.original.job.settings.device.is_gpu or fit.original.lower_bound or fit.given_failure:
+    if not fit.original.job.settings.device.is_gpu or fit.original.lower_bound or not fit.has_original:
         return ""
     if not fit.cards:
         return "No card in the catalogue holds it as given."
     names = format_names((card.name for card in fit.cards), _CARDS_NAMED)
+    if fit.replays_are_dear:
+        return f"Cards large enough for it as given, smallest first: {names}. Confirm with --device: kernels differ."
     return f"Cards that hold it as given, smallest first: {names}."
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
 from netfit.files import write_files
+from netfit.devices.context import Stack
 from netfit.formats import Mode, Model
+from netfit.memory import Role
 from netfit.runtimes.knobs import Knob, Scale
 from netfit.runtimes.options import Options
 from netfit.runtimes.replay import Replay
@@ -48,7 +50,11 @@ class Runtime(ABC, Generic[Network, RuntimeOptions]):
     runs_for_real: ClassVar[bool] = False
     """Whether netfit can start the real program itself, through `real_run`."""
     search_replays: ClassVar[int] = 2000
-    """How many replays one search may make; fewer where a replay is slow."""
+    """How many replays one search may make. Under 40 they are dear: searches predict, and replay only to confirm."""
+    weight_roles: ClassVar[Sequence[Role]] = ()
+    """For those predictions: buffers outside the weights' category whose size goes by the weights, not by the data."""
+    stack: ClassVar[Stack | None] = None
+    """The libraries in its GPU context, by which a dear replay is carried over to other cards."""
     full_size_knobs: ClassVar[Sequence[str]] = ()
     full_size_runtimes: ClassVar[Sequence[str]] = ()
     """Knobs, and other runtimes, of which `fit` says whether they would spare a cut in resolution."""
@@ -74,6 +80,10 @@ class Runtime(ABC, Generic[Network, RuntimeOptions]):
         self, model: Model[Network], before: Settings[RuntimeOptions], after: Settings[RuntimeOptions]
     ) -> Sequence[str]:
         """The lines of configuration, flags or code that take the real runtime from `before` to `after`."""
+
+    def search_allowance(self, replay: Replay) -> int:
+        """`search_replays` for jobs like the one that gave `replay`, where their cost varies."""
+        return self.search_replays
 
     def rewrite(self, model: Model[Network], settings: Settings[RuntimeOptions], target: Path) -> Mapping[Path, bytes]:
         """The model's files with `settings` written in and nothing else touched, the main one at `target`.

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, TypeAlias, TypeVar
+
+from netfit.memory import Category, Role
 
 _Item = TypeVar("_Item")
 
@@ -35,6 +37,11 @@ class Step:
     """What the user gives up, as a phrase: 'slower: 4 passes for each update'."""
     size: float | None = None
     """How large it is beside other knobs' steps of the same harm. By default its place among its own: 1, 2, 3."""
+    leaves: Mapping[Category | Role, float] = field(default_factory=dict)
+    """Roughly what share of each kind of memory is left after it; a role's entry overrides its category's.
+
+    Where replays are dear, this tells a search which settings are worth one. No answer rests on it.
+    """
 
 
 @dataclass(frozen=True)
@@ -61,9 +68,23 @@ class Scale:
     """Every legal value, from the least memory to the most (workspace and slack aside). A `range` will do."""
     changes: Callable[[Any], Changes]
     value: Any
-    """The present value."""
+    """The present value; None if there is none, as for a placeholder in a command."""
     samples: Callable[[Any], int] | None = None
     """Samples in memory at once at a value, where that is what the scale sets."""
+
+    @property
+    def has_value(self) -> bool:
+        """Whether there is a present value, and it is among the legal ones."""
+        return self.value is not None and self.value in self.values
+
+    def units(self, value: Any) -> int:
+        """What memory goes by at a value: samples in memory at once, a shape's elements, or the number itself."""
+        return self.samples(value) if self.samples else math.prod(value) if isinstance(value, tuple) else int(value)
+
+
+def smaller_data(share: float) -> dict[Category | Role, float]:
+    """`Step.leaves` for running on a share of the samples, pixels or tokens at a time."""
+    return dict.fromkeys((Category.ACTIVATIONS, Category.GRADIENTS, Category.WORKSPACE), share)
 
 
 def divisors(number: int, below: int | None = None) -> list[int]:

@@ -61,5 +61,7 @@ class Replay:
     """Sentences to read with the verdict, such as where a figure can stray far. Called as `explain` is."""
     without_effect: Mapping[str, str] = field(default_factory=dict)
     """Options that change nothing for this job, each with the reason as a phrase."""
+    reads_free_memory: bool = False
+    """The program asked how much memory it has. Otherwise a dear replay is judged against any budget, not redone."""
     failure: str = ""
     """The error that stopped the program early, if not for lack of memory. Say in `unknown` what went unseen."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
+from typing import Any
 
-from netfit.runtimes.knobs import Changes, Harm, Knob, Scale, Step
+from netfit.runtimes.knobs import Changes, Harm, Knob, Scale, Step, smaller_data
 from netfit.shapes import InputSpec, Shape
 from netfit.units import format_shape
 
@@ -28,9 +29,7 @@ def batch_knob(scale: Scale, also: Iterable[int] = (), cost: str = "{runs} runs 
     """An inference batch run in parts: a half, a quarter and so on, and the sizes in `also`."""
     batch = scale.value
     sizes = sorted({batch >> shift for shift in range(batch.bit_length())}.union(also) - {batch}, reverse=True)
-    steps = [
-        Step(size, scale.changes(size), Harm.TIME, cost.format(size=size, runs=-(-batch // size))) for size in sizes
-    ]
+    steps = [smaller_step(scale, size, Harm.TIME, cost.format(size=size, runs=-(-batch // size))) for size in sizes]
     return Knob("batch", batch, steps, ordered=True)
 
 
@@ -38,10 +37,16 @@ def input_knob(scale: Scale, most: int | None = None, cost: str = "a smaller inp
     """The shapes below the present one, or `most` of them evenly spaced. `cost` may name the `{shape}`."""
     smaller = list(takewhile(lambda shape: shape != scale.value, scale.values))[::-1]
     steps = [
-        Step(shape, scale.changes(shape), Harm.RESOLUTION, cost.format(shape=format_shape(shape)))
+        smaller_step(scale, shape, Harm.RESOLUTION, cost.format(shape=format_shape(shape)))
         for shape in smaller[:: -(-len(smaller) // most) or 1 if most else 1]
     ]
     return Knob("input", scale.value, steps, ordered)
+
+
+def smaller_step(scale: Scale, value: Any, harm: Harm, cost: str) -> Step:
+    """The step from a scale's present value down to `value`."""
+    units = sorted(map(scale.units, (value, scale.value)))
+    return Step(value, scale.changes(value), harm, cost, leaves=smaller_data(units[0] / max(units[1], 1)))
 
 
 def scaled(shape: Shape, axes: Sequence[int], longest: int, step: int) -> Shape:

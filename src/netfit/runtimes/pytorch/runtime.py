@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from netfit.devices.context import Stack
 from netfit.formats import Model
 from netfit.formats.pytorch import Network
 from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale, serving
@@ -17,6 +18,7 @@ from netfit.runtimes.pytorch.pressure import find_capacities, least_needed
 from netfit.runtimes.pytorch.real import PyTorchRun
 from netfit.runtimes.pytorch.recordings import recording_of
 from netfit.runtimes.pytorch.resident import with_context
+from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.runtimes.pytorch.settings import resolve
 
 _EXACT = ("weights, gradients and optimizer state", "the size and lifetime of each tensor")
@@ -38,6 +40,8 @@ class PyTorch(Runtime[Network, PyTorchOptions]):
     options = PyTorchOptions
     runs_for_real = True
     search_replays = 60
+    weight_roles = (TensorRole.PARAMETER_GRADIENTS,)
+    stack = Stack.PYTORCH
 
     def resolve(self, model: Model[Network], settings: PyTorchSettings) -> PyTorchSettings:
         return resolve(model.network, settings)
@@ -58,6 +62,7 @@ class PyTorch(Runtime[Network, PyTorchOptions]):
             tolerance=_GPU_TOLERANCE if on_gpu else _CPU_TOLERANCE,
             least=(lambda timeline: least_needed(recording.capacities, timeline)) if on_gpu else None,
             explain=partial(findings, recording, settings),
+            reads_free_memory=recording.is_for_one_card,
         )
 
     def knobs(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Knob]:
