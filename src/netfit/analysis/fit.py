@@ -151,9 +151,7 @@ class Fit(Displayable):
             return []
         job, changes = self.choice.given or self.original.job, self.choice.changes
         notes = list(job.runtime.remarks(job.model, self.best.job.settings, fits=self.fits))
-        shrunk = (
-            self.vary == ("input",) and self.has_original and not self.original.fits(optimistic=self.optimistic)
-        )
+        shrunk = self.vary == ("input",) and self.has_original and not self.original.fits(optimistic=self.optimistic)
         if shrunk or any(change.harm is Harm.RESOLUTION for change in changes):
 
             def turning(knob: str) -> Fit:

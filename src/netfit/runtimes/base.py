@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
-from netfit.files import write_files
 from netfit.devices.context import Stack
+from netfit.files import write_files
 from netfit.formats import Mode, Model
 from netfit.memory import Role
 from netfit.runtimes.knobs import Knob, Scale
