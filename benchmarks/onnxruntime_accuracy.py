@@ -1,16 +1,19 @@
 """Predicted against measured peak memory of real ONNX Runtime on the CPU, beside onnx-tool. Linux only.
 
-    python -m benchmarks.onnxruntime_accuracy FOLDER [--group fresh|seen|tuning] [--set KEY=VALUE]
+    python -m benchmarks.onnxruntime_accuracy FOLDER [--group fresh|seen|tuning] [--processes N] [--set KEY=VALUE]
 
-Models are exported into FOLDER first, which needs torchvision and huggingface_hub. Each case is one fresh process that
-runs the model five times on one thread. The figure is the peak of resident memory above what importing NumPy and ONNX
-Runtime leaves. netfit's constants were set on the `tuning` group alone. Errors on the `seen` group prompted changes to
-the model of the heap, so it is not a blind test. The `fresh` group is blind for the estimate, but its misses prompted
-the wider range that networks of equal weights have.
+Models are exported into FOLDER first, which needs torchvision and huggingface_hub. Each case is several fresh
+processes, which run the model three times on one thread. The figure is the median of their peaks of resident memory,
+above what importing NumPy and ONNX Runtime leaves; the range must hold every one of them.
+
+netfit's constants were set on the `tuning` group alone. Errors on the `seen` group prompted changes to the model of the
+heap, so it is not a blind test. The `fresh` group is blind for the estimate, but its misses prompted the wider range
+that networks of equal weights have.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -63,7 +66,7 @@ feed = {{
     i.name: np.ones(shapes[i.name], np.int64) if "int64" in i.type else random.random(shapes[i.name], np.float32)
     for i in session.get_inputs()
 }}
-for _ in range(5):
+for _ in range(3):
     session.run(None, feed)
 print(status("VmHWM") - imported)
 """
@@ -81,27 +84,30 @@ print(int(graph.memory))
 """
 
 
-def run(script, *arguments):
+def run(script, *arguments, environment=None):
     """The number that a script prints last, or None if it fails."""
-    result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=False)
+    command, variables = [sys.executable, "-c", script, *arguments], os.environ | (environment or {})
+    result = subprocess.run(command, capture_output=True, text=True, check=False, env=variables)
     return int(result.stdout.split()[-1]) if result.returncode == 0 else None
 
 
-def score(path, batch, tokens, options):
+def score(path, batch, tokens, options, processes):
     """netfit's error, whether its range holds, the range's wider side, and onnx-tool's error."""
     job = prepare(path, batch=batch, input=tokens, options={"intra_op_num_threads": 1, **options})
     shapes = json.dumps(dict(input_sequence(job.model, job.settings)[0][1]))
     session = "\n".join(job.runtime.instructions(job.model, job.settings, job.settings))
-    measured = run(MEASURE.format(session=session), shapes)
-    if measured is None:
+    script, environment = MEASURE.format(session=session), job.settings.options.environment
+    peaks = [run(script, shapes, environment=environment) for _ in range(processes)]
+    if None in peaks:
         raise SystemExit(f"ONNX Runtime could not run {path}")
+    measured = statistics.median(peaks)
     estimate = Estimate(job)
     likely, low, high = (
         size - estimate.timeline.baseline_bytes for size in (estimate.peak_bytes, *estimate.range_bytes)
     )
     peer = None if options else run(ONNX_TOOL, shapes, str(path))
     error, peer_error = likely / measured - 1, peer and peer / measured - 1
-    holds = low <= measured <= high
+    holds = low <= min(peaks) and max(peaks) <= high
     print(
         f"{path.stem:36}{batch:3}{measured / MIB:10.0f}{likely / MIB:8.0f}{error:+8.1%}{'yes' if holds else 'NO':>7}"
         f"{'-' if peer is None else format(peer_error, '+.0%'):>11}",
@@ -118,6 +124,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--group", choices=GROUPS, default="fresh")
+    parser.add_argument("--processes", type=int, default=3, help="how many to take the median of")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="an option of the session")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
@@ -127,7 +134,9 @@ def main():
     for spec in GROUPS[arguments.group]:
         path = export(arguments.folder, spec)
         for batch in (1, 2) if spec.endswith(("@640", "@768", "@1024")) else (1, 8):
-            cases.append(score(path, batch, (TOKENS,) if spec.startswith("hf:") else None, options))
+            cases.append(
+                score(path, batch, (TOKENS,) if spec.startswith("hf:") else None, options, arguments.processes)
+            )
     errors, holds, widths, peers = zip(*cases, strict=True)
     near = sum(abs(1 / (1 + error) - 1) <= NARROW for error in errors)
     print(f"netfit: {summary(errors)}; {near} of {len(cases)} measurements lie within {NARROW:.0%} of the estimate")
