@@ -100,6 +100,8 @@ def prepare(source: object, **given: Unpack[JobSettings]) -> Job:
         raise SettingError(f"options: {options!r} is not a mapping of names to values")
     options, known = dict(options), [*runtime.options.help(), "context"]
     for name in options:
+        if name == "input_files" and name not in known:
+            raise SettingError(f"{runtime.name} takes no input files; give their size with --input, or leave them out")
         if name not in known:
             raise SettingError(f"{runtime.name} has no option {name!r}. {every_choice(str(name), known)}")
     device = _device(runtime, given.get("device"), given.get("in_use"), options.pop("context", None))

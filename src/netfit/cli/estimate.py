@@ -14,6 +14,7 @@ from netfit.cli import DOES_NOT_FIT, options, output
 
 @click.command("estimate")
 @click.argument("model", shell_complete=options.complete_model)
+@options.files_argument
 @options.runtime_flag
 @options.settings_flags
 @options.optimistic_flag
@@ -24,6 +25,7 @@ from netfit.cli import DOES_NOT_FIT, options, output
 @options.force_flag
 def command(
     model: str,
+    files: tuple[str, ...],
     optimistic: bool,
     layers: bool,
     as_csv: bool,
@@ -37,12 +39,15 @@ def command(
     \b
     netfit estimate zoo:yolov3 --mode train --batch 8 --device rtx-3060
     netfit estimate model.onnx --input 3x512x512 --budget 2GiB
+    netfit estimate model.onnx inputs.npz --set concurrency=4
 
     MODEL is a file, zoo:NAME, torchvision:NAME, timm:NAME, hf:REPO or package.module:factory. The exit code is 1 if
-    it does not fit the card, or if the top of its range is not inside --budget.
+    it does not fit the card, or if the top of its range is not inside --budget. For ONNX Runtime, FILEs are real
+    inputs, as `netfit run` takes them.
     """
     from netfit.analysis.verdict import Verdict
 
+    options.add_input_files(settings, files)
     output.check_outputs(as_json=as_json, as_csv=as_csv, html=html, force=force)
     result = netfit.estimate(model, **settings)
     output.print_warnings(result.warnings)

@@ -18,6 +18,7 @@ from netfit.units import format_names
 
 @click.command("fit")
 @click.argument("model", shell_complete=options.complete_model)
+@options.files_argument
 @options.runtime_flag
 @options.settings_flags
 @click.option(
@@ -35,6 +36,7 @@ from netfit.units import format_names
 @options.force_flag
 def command(
     model: str,
+    files: tuple[str, ...],
     vary: tuple[str, ...],
     optimistic: bool,
     write: Path | None,
@@ -55,6 +57,7 @@ def command(
 
     With no --vary it gives the least harmful change, and alternatives. The exit code is 1 if nothing fits.
     """
+    options.add_input_files(settings, files)
     output.check_outputs(as_json=as_json, as_csv=as_csv, html=html, force=force)
     if sweep is not None:
         if vary or write:

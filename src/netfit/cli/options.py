@@ -83,6 +83,7 @@ set_flag = click.option(
     metavar="KEY=VALUE",
     help="One of the runtime's own options, or context=SIZE. Repeat for more.",
 )
+files_argument = click.argument("files", nargs=-1, metavar="[[NAME=]FILE]...")
 runtime_flag = click.option(
     "--runtime",
     metavar="NAME",
@@ -114,6 +115,12 @@ _SETTINGS = (
 def settings_flags(command: Command) -> Command:
     """The flags for every keyword of `netfit.estimate` but `runtime`, passed under the keywords' names."""
     return _with_flags(command, _device_flag(help=_DEVICES))
+
+
+def add_input_files(settings: dict[str, Any], files: tuple[str, ...]) -> None:
+    """Files after the model are the runtime's option `input_files`."""
+    if files:
+        settings["options"] = {**(settings["options"] or {}), "input_files": files}
 
 
 def comparison_flags(command: Command) -> Command:

@@ -146,7 +146,7 @@ class _Walk:
             shape = tuple(dim if isinstance(dim, int) else self.sizes.get(dim, OPEN) for dim in declared)
             if OPEN not in shape:
                 return Info(dtype, shape)
-        bound = self.bounds.get(str(value.name)) or (self.bounds.get(ANY) if shape is not None else None)
+        bound = self.bounds.get(str(value.name), self.bounds.get(ANY) if shape is not None else None)
         if bound is not None:
             self.result.bounded.add(value)
             return Info(dtype, _bounded(value, shape, bound))

@@ -45,6 +45,8 @@ def scales(model: Model[Any], settings: OrtSettings) -> list[Scale]:
 
 
 def _sizes(model: Model[Any], settings: OrtSettings, *, smaller_only: bool) -> list[Scale]:
+    if settings.options.input_files:
+        return []  # The files fix the batch and the size.
     sizes = OnnxScales(model, settings, settings.options.bounds)
     found = [sizes.batch(), None if settings.options.input_shapes else sizes.input(smaller_only=smaller_only)]
     return [scale for scale in found if scale]

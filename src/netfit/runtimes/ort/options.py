@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -56,6 +57,13 @@ def _shapes(value: Any, name: str) -> tuple[InputSpec, ...]:
     return tuple(map(parse_input, value))
 
 
+def _files(value: Any, name: str) -> tuple[str, ...]:
+    items = [value] if isinstance(value, str | os.PathLike) else value
+    if not isinstance(items, list | tuple) or not items or not all(isinstance(i, str | os.PathLike) for i in items):
+        raise SettingError(f"{name}: give a list of files, such as ['image.png'] or ['ids=ids.npy', 'mask=mask.npy']")
+    return tuple(map(os.fspath, items))
+
+
 _LEVEL_WORDS = {"0": 0, "disable": 0, "none": 0, "1": 1, "basic": 1, "2": 2, "extended": 2, "3": 3, "99": 3, "all": 3}
 _LEVEL_WORDS |= {"layout": 3, "ort_enable_layout": 3}
 _level = _named(LEVELS, {word: LEVELS[level] for word, level in _LEVEL_WORDS.items()})
@@ -82,6 +90,9 @@ class OrtOptions(ServingOptions):
     )
     input_shapes: tuple[InputSpec, ...] | None = option(
         _shapes, "Further inputs that the session runs, in order, such as 416x416,608x608."
+    )
+    input_files: tuple[str, ...] | None = option(
+        _files, "Real inputs, as `netfit run` takes them. One real run settles sizes that depend on the data."
     )
     bound: Mapping[str, Shape] | None = option(
         _bounds, "The most that a size which depends on the data can be: N, or NAME:N,NAME:SHAPE."

@@ -26,11 +26,13 @@ from netfit.units import format_shape, format_size, format_value
 _TOLERANCE, _TOLERANCE_WITHOUT_ARENA = (0.14, 0.14), (0.3, 0.4)
 _TOLERANCE_ON_GPU = (0.25, 0.25)
 """A judgement, not a measurement: the CPU's error, and more for the fusions and kernels that only a GPU has."""
+_RUN_TO_RUN = 0.1  # Sizes that depend on the data may change with each run, as a Piper voice's do by this much.
 _BEST_CASE_TOLERANCE = 0.04
 _WARMED_UP = 0.25
 """The share of a further request's memory that is not needed if one request has run alone first, so that the others
 start on the pattern, or if they are out of step. Measured up to 0.31, of which the tolerance covers the rest."""
 _AVOIDABLE_HOLES = 0.75  # Without an arena, a transformer's equal tensors left a third of the holes that are replayed.
+_ONE_RUN = "Sizes that depend on the data are those of one real run on these inputs; other inputs may need more."
 _MOST_NAMED = 5
 
 
@@ -52,6 +54,10 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
             settings = settings.changed({"cudnn_conv_algo_search": options.cudnn_conv_algo_search or "EXHAUSTIVE"})
         elif name := next(iter(options.cuda), None):
             raise SettingError(f"{name}: only the CUDA provider has it; add --device cuda, or leave it out")
+        if options.input_files:
+            from netfit.runtimes.ort.real_inputs import with_file_shapes
+
+            settings = with_file_shapes(model, settings)
         source, inputs = input_sequence(model, settings)[0]
         precision = settings.precision or source.precision
         if precision == "bf16" != source.precision:
@@ -89,6 +95,7 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
             warnings=["the model of ONNX Runtime's CUDA provider has not been checked on a GPU"] * gpu,
             tolerance=_TOLERANCE_ON_GPU if gpu else _tolerance_on_cpu(session),
             least=partial(least_needed, session) if is_pressed(session) else None,
+            caveats=lambda _: [_ONE_RUN] * bool(session.observed),
             explain=lambda timeline: Findings(model, session, timeline),
         )
         return serving.with_workers(one, settings.options.workers or 1, {Form.MAPPED})
@@ -131,6 +138,8 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
 def _tolerance_on_cpu(session: SessionReplay) -> tuple[float, float]:
     """The range reaches down to what loading, and runs without an arena, need if they can reuse their holes."""
     below, above = _TOLERANCE if session.arena else _TOLERANCE_WITHOUT_ARENA
+    if session.observed:
+        below, above = below + _RUN_TO_RUN, above + _RUN_TO_RUN
     saving = best_case_hole_reuse(session.programs[0].loading, session.options.malloc)
     resident, live = session.run_growth
     holes = 0 if session.arena else max(resident - live, 0)
@@ -159,6 +168,8 @@ def _unknown(session: SessionReplay) -> Iterator[str]:
         yield f"{sentence[0].upper()}{sentence[1:]}; give an upper bound with --set bound={each.value.name}:{form}."
     if len(unknown) > _MOST_NAMED:
         yield f"{len(unknown) - _MOST_NAMED} more sizes are open; --set bound=N bounds each axis that is open."
+    if unknown and not session.options.input_files:
+        yield "Real inputs settle such sizes too: give their files after the model, as for `netfit run`."
     if session.arena and session.exhausted:
         yield (
             f"The arena needs {format_size(session.arena.reserved)}, which is over gpu_mem_limit, so ONNX Runtime "

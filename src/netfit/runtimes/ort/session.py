@@ -104,6 +104,12 @@ class SessionReplay:
         config = OptimizerConfig(options.bounds, str(settings.precision), options.level, cpu, packs)
         sequence = input_sequence(model, settings)
         self.source = sequence[0][0]
+        self.observed: Frozen = ()
+        """The shapes that a real run on the user's inputs settled."""
+        if options.input_files:
+            from netfit.runtimes.ort.real_inputs import observed_shapes
+
+            self.observed = observed_shapes(model, settings, *sequence[0])
         self.trace, self._threads = Trace(), options.intra_op_num_threads or _USUAL_THREADS
         self.lanes = shares(options.concurrency or 1, LANES)
         """For each thread that is replayed, how many requests it stands for."""
@@ -111,7 +117,8 @@ class SessionReplay:
         self.run_ends: list[int] = []
         """The moment at which each input's last run ends."""
         try:
-            compiled = {each: _compile(*each, config) for each in sequence}
+            compiled = {each: _compile(*each, config) for each in sequence[1:]}
+            compiled[sequence[0]] = _compile(*sequence[0], config._replace(bounds=(*self.observed, *options.bounds)))
             self.programs = [compiled[each] for each in sequence]
             self.runner = self._load_on_cpu() if cpu else self._load_on_gpu()
             self._loaded = self._host.heap.resident, self.trace.live_bytes
