@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
+import netfit
 from netfit.units import MIB
-from tests.engine.graphs import KERNELS, Net, detector, least_budget
+from tests.engine.graphs import KERNELS, Net, assert_close, detector, least_budget, reference
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
@@ -50,6 +52,34 @@ def test_with_operators_that_onnx_runtime_runs(tmp_path):
     assert added(path, [shape], 5, budget=budget, threads=2) <= budget
 
 
+def stretched(folder):
+    """Like a speech model: the sum of the input sets the length of all that follows."""
+    net = Net([1, "length"])
+    frames = net.op("Cast", net.op("ReduceSum", "x", net.constant([1]), keepdims=0), to=onnx.TensorProto.INT64)
+    x = net.op("Expand", net.weight(1, 16, 1), net.op("Concat", net.constant([1, 16]), frames, axis=0))
+    x = net.op("ConvTranspose", x, net.weight(16, 16, 8), strides=[4])
+    return net.save(folder, net.op("ReduceMax", net.op("Add", net.op("Tanh", x), x), net.constant([1])))
+
+
+def test_sizes_that_depend_on_the_data_are_stopped_and_the_size_named_will_do(tmp_path):
+    path, shape = stretched(tmp_path), (1, 200_000)
+    budget = least_budget(path, input={"x": shape}, threads=2) + 30 * MIB
+    session = netfit.Session(path, budget=budget, threads=2)
+    with pytest.raises(netfit.BudgetError, match=r"too little for this input, so the run stopped at node Conv") as stop:
+        session.run({"x": np.ones(shape, "f")})
+    feeds = {"x": np.full(shape, 0.01, "f")}
+    assert_close(session.run(feeds), reference(path, feeds))
+    assert added(path, [shape], 1, budget=budget, threads=2, may_stop=True) <= budget
+    assert budget < added(path, [shape], 2, budget=stop.value.least_bytes, threads=2) <= stop.value.least_bytes
+
+
+def test_threads_that_share_a_session_keep_its_budget(tmp_path):
+    path, shape = stretched(tmp_path), (1, 40_000)
+    budget = least_budget(path, input={"x": shape}, threads=2) + 40 * MIB
+    alone, shared = (added(path, [shape], 2, budget=budget, threads=2, callers=count) for count in (2, 8))
+    assert shared <= min(alone + 4 * MIB, budget)
+
+
 def test_the_command_bounds_the_whole_process(tmp_path):
     Image.fromarray(np.zeros((900, 1200, 3), np.uint8)).save(tmp_path / "photo.jpg")
     script = (
@@ -71,4 +101,6 @@ def test_the_command_bounds_the_whole_process(tmp_path):
     assert refused.returncode == 1
     least = int(refused.stderr.partition("would do is ")[2].partition("MiB")[0])
     done = subprocess.run([*command, "--budget", f"{least}MiB"], check=True, **run)
-    assert int(done.stdout.split()[-1]) <= least * MIB
+    peak = int(done.stdout.split()[-1])
+    assert peak <= least * MIB
+    assert float(done.stdout.partition("peaked at ")[2].split()[0]) == pytest.approx(peak / MIB, abs=2)

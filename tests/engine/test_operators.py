@@ -136,7 +136,7 @@ def test_other_operators_run_in_onnx_runtime(tmp_path, kernels, case):
     path = net.save(tmp_path, IN_ORT[case](net), net.conv("x", 6, 3))
     plan = check(path, noise(*SHAPE), own=False, options={"kernels": kernels, "storage": "streamed"})
     assert "ONNX Runtime runs" in str(plan)
-    assert ("The budget does not cover" in str(plan)) == (case == "data-dependent size")
+    assert ("The plan does not count all" in str(plan)) == (case == "data-dependent size")
 
 
 def test_a_branch_sees_the_tensors_around_it(tmp_path):

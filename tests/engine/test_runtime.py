@@ -79,7 +79,7 @@ def test_a_real_run_follows_the_estimated_plan(model):
     run = result.job.runtime.real_run(result.job.model, result.job.settings)
     run.load()
     run.step()
-    assert run.program.plan.to_dict() == result.replay.figures
+    assert run.runner.plan.to_dict() == result.replay.figures
 
 
 def test_the_trace_is_plain_data(model):

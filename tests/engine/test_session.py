@@ -122,6 +122,11 @@ def test_a_large_streamed_layer_runs_in_parts(tmp_path, kernels):
     assert plan.parts.arena < 5.2 * MIB < plan.streamed_bytes / 2
 
 
+def test_an_empty_batch_gives_empty_outputs(model):
+    (result,) = netfit.Session(model).run({"x": np.zeros((0, 3, 16, 16), "f")}).values()
+    assert result.shape == (0, 10, 2, 2)
+
+
 def test_progress_rises_to_one(model):
     shares = []
     netfit.Session(model, options={"band": 2, "slice": 1}).run({"x": noise(3, 3, 64, 64)}, progress=shares.append)
@@ -191,7 +196,6 @@ def test_inputs_of_other_types_and_layouts_are_converted(model):
         ({}, "x must be given"),
         ({"x": np.zeros((1, 4, 8, 8))}, "1x4x8x8 does not suit x"),
         ({"x": np.zeros((3, 8, 8))}, "does not suit x"),
-        ({"x": np.zeros((0, 3, 8, 8))}, "x is empty"),
         ({"x": "text"}, "holds <U4"),
         ({"x": [[1], [1, 2]]}, "is not an array"),
     ],

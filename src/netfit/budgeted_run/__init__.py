@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from netfit import exporting, formats
+from netfit.budgeted_run.feeds import checked_feeds, tensor_inputs
 from netfit.devices import CPU, CUDA, Device
 from netfit.devices.context import Stack, context_cost
 from netfit.devices.host import available_memory
-from netfit.errors import BudgetError, SettingError, require, suggestion
+from netfit.errors import SettingError, require
 from netfit.formats import Lowering, Model, Weights
 from netfit.formats.onnx.inputs import Inputs
-from netfit.formats.onnx.weights import Array, Weight
+from netfit.formats.onnx.weights import Weight
+from netfit.inference_engine.budget import ShortfallError
 from netfit.inference_engine.planning.plan import ExecutionPlan
 from netfit.inference_engine.precision import PRECISIONS
-from netfit.inference_engine.program import Program, Progress
-from netfit.inference_engine.runner import Runner, budget_error
+from netfit.inference_engine.program import Progress
+from netfit.inference_engine.runner import Runner
 from netfit.runtimes import Settings
 from netfit.runtimes.netfit_engine import RUNTIME
 from netfit.runtimes.netfit_engine.options import EngineOptions, make_request, with_defaults
 from netfit.runtimes.options import choice
 from netfit.shapes import Shape, parse_count
 from netfit.sources import load_model
-from netfit.units import format_names, parse_size
+from netfit.units import parse_size
 
 
 class Session:
@@ -41,7 +44,10 @@ class Session:
     `precision` is how filters are stored: "fp32", "fp16", or "auto" to time both. `batch` and `input` give the size to
     plan for; if the model leaves its size open and they do too, the first `run` plans.
 
-    Raises `BudgetError`, before any work, if no plan fits; its `least_bytes` would do.
+    Raises `BudgetError`, before any work, if no plan fits; its `least_bytes` would do. Tensors whose sizes depend on
+    the data are checked as they arise, and `run` raises it before one of them would pass the budget.
+
+    Several threads may call `run`. They take turns, so the budget holds for any number of them.
     """
 
     def __init__(
@@ -66,53 +72,63 @@ class Session:
         for warning in self._source.warnings:
             warnings.warn(warning, stacklevel=2)
         self._model = lower(self._source, self._lowering)
-        self._inputs = Inputs(self._model.graph)
+        self._inputs = tensor_inputs(self._model.graph)
         self._context_bytes = _unpaid_context(settings.device)
         room = _free_memory(settings.device) if self._budget is None else self._budget - self._context_bytes
         request, tolerance = make_request(settings, room), settings.options.tolerance
         self._runner = Runner(request, settings.precision or "fp32", tolerance)
-        self._lock = threading.Lock()
-        self._plan: ExecutionPlan | None = None
+        self._lock, self._stand_in = threading.Lock(), ThreadPoolExecutor(1, "netfit-session")
         try:
             sizes = self._inputs.bind(None if batch is None else parse_count(batch, "batch"), self._lowering.input)
         except SettingError:
             if batch is not None or input is not None:
                 raise
         else:
-            self._prepare(self._model, sizes)
+            with self._restating():
+                self._prepare(self._model, sizes)
 
     @property
     def plan(self) -> ExecutionPlan:
         """The plan for the latest input size."""
-        if self._plan is None:
+        if self._runner.plan is None:
             raise SettingError("there is no plan yet, since the input's size is open; pass input=, or run once")
-        return self._plan
+        return self._runner.plan
 
     @property
     def inputs(self) -> dict[str, tuple[int | str, ...] | None]:
         """Each input's shape, with a name for each free axis."""
-        return dict(self._inputs.declared)
+        return Inputs(self._model.graph).declared
 
     def run(self, inputs: Mapping[str, Any], *, progress: Progress | None = None) -> dict[str, Any]:
         """Every output by name, in new arrays. A new input size is planned afresh; calls from threads take turns.
 
-        `progress` is called with the share of the run that is done.
+        `progress` is called with the share of the run that is done; unless the caller is the main thread, on a thread
+        of the session's own.
         """
-        with self._lock:
-            feeds = self._feeds(inputs)
-            sizes = {name: array.shape for name, array in feeds.items()}
-            program = self._runner.ready_for(sizes) or self._prepare(self._model_for(sizes), sizes, feeds)
-            return program.run(feeds, progress)
+        if threading.current_thread() is threading.main_thread():
+            return self._run(inputs, progress)
+        # malloc keeps what each thread frees for that thread, so every caller would add its own temporary arrays.
+        return self._stand_in.submit(self._run, inputs, progress).result()
 
-    def _prepare(
-        self, model: ir.Model, sizes: Mapping[str, Shape], feeds: Mapping[str, Array] | None = None
-    ) -> Program:
+    def _run(self, inputs: Mapping[str, Any], progress: Progress | None) -> dict[str, Any]:
+        with self._lock, self._restating():
+            feeds = checked_feeds(self._model.graph, inputs)
+            sizes = {name: feeds[name].shape for name in self._inputs.declared}
+            if not self._runner.is_ready_for(sizes):
+                self._prepare(self._model_for(sizes), sizes, feeds)
+            return self._runner.run(feeds, progress)
+
+    @contextlib.contextmanager
+    def _restating(self) -> Iterator[None]:
+        """The engine's refusals leave out what the CUDA context takes of the budget."""
         try:
-            program = self._runner.prepare(model, sizes, feeds)
-        except BudgetError as error:
-            raise budget_error(self._budget, error.least_bytes + self._context_bytes) from None
-        self._model, self._inputs, self._plan = model, Inputs(model.graph), program.plan
-        return program
+            yield
+        except ShortfallError as error:
+            raise error.restated(self._budget, error.least_bytes + self._context_bytes) from None
+
+    def _prepare(self, model: ir.Model, sizes: Mapping[str, Shape], feeds: Mapping[str, Any] | None = None) -> None:
+        self._runner.prepare(model, sizes, feeds)
+        self._model, self._inputs = model, tensor_inputs(model.graph)
 
     def _model_for(self, sizes: Mapping[str, Shape]) -> ir.Model:
         """Another format's graph is made for one size, so a new size converts it again."""
@@ -127,17 +143,6 @@ class Session:
                 raise
             return model
         return self._model
-
-    def _feeds(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        declared = self._inputs.declared
-        if not isinstance(inputs, Mapping):
-            raise SettingError(f"run: pass a mapping from names to arrays; the model takes {format_names(declared)}")
-        for name in inputs.keys() - declared.keys():
-            raise SettingError(f"run: the model has no input {name!r}. {suggestion(str(name), declared)}")
-        if missing := [name for name in declared if name not in inputs]:
-            raise SettingError(f"run: {format_names(missing)} must be given too")
-        types = {value.name: value.dtype or ir.DataType.FLOAT for value in self._model.graph.inputs}
-        return {name: _checked(name, inputs[name], types[name].numpy()) for name in declared}
 
 
 def lower(model: Model[Any], request: Lowering) -> ir.Model:
@@ -184,16 +189,3 @@ def _free_memory(device: Device) -> int:
     if device.is_gpu:
         return int(require("torch", "torch", "running on a GPU").cuda.mem_get_info()[0])
     return available_memory()
-
-
-def _checked(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
-    """Numbers of another type are converted as they are copied in, so the caller's array is never copied whole."""
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise SettingError(f"run: {name} is not an array ({error}); pass a NumPy array") from error
-    if dtype.kind in "biuf" and not np.can_cast(array.dtype, dtype, "same_kind"):
-        raise SettingError(f"run: {name} holds {array.dtype}, and the model takes {dtype}; convert it")
-    if array.shape[:1] == (0,):
-        raise SettingError(f"run: {name} is empty; give at least one sample")
-    return array

@@ -12,9 +12,10 @@ import click
 
 from netfit.cli.options import FILE, force_flag, input_flag, json_flag, set_flag
 from netfit.cli.output import print_json, print_warnings
+from netfit.errors import BudgetError
 from netfit.files import check_writable
 from netfit.report.escape import printable
-from netfit.units import format_shape
+from netfit.units import format_shape, format_size
 
 
 @click.command("run", short_help="Run a model inside a memory budget.")
@@ -46,31 +47,40 @@ def command(model: str, files: tuple[str, ...], output: Path | None, as_json: bo
     from rich.progress import Progress
 
     from netfit.budgeted_run.files import write_outputs
-    from netfit.budgeted_run.process import open_within
+    from netfit.budgeted_run.process import open_within, peak_resident
 
     if output:
         check_writable(output, force=force)
+    earlier_peak = peak_resident()
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Planning and loading", total=None)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            session, feeds = open_within(model, files, **given)
+            job = open_within(model, files, **given)
         bar.update(task, description="Running", total=1)
         start = time.perf_counter()
-        results = session.run(feeds, progress=lambda share: bar.update(task, completed=share))
+        results = job.run(lambda share: bar.update(task, completed=share))
         seconds = time.perf_counter() - start
     print_warnings(str(each.message) for each in caught)
     if output:
         write_outputs(output, results, force=force)
     shapes = {name: list(getattr(result, "shape", ())) for name, result in results.items()}
+    peak, plan = peak_resident(), job.session.plan
     if as_json:
-        print_json({"schema": 1, "seconds": seconds, "outputs": shapes, "plan": session.plan.to_dict()})
-        return
-    click.echo(
-        printable(f"Ran in {seconds:.3g} s" + (f" and wrote {output}." if output else "; -o keeps the outputs."))
-    )
-    for name, shape in shapes.items():
-        click.echo(printable(f"  {name}: {format_shape(shape)}"))
-    if given["budget"] and session.plan.request.device.kind == "cpu":
-        click.echo("The plan has what Python, its libraries and the inputs leave of --budget.")
-    click.echo(printable(str(session.plan), keep_lines=True))
+        figures = {"seconds": seconds, "measured_peak_bytes": peak}
+        print_json({"schema": 1, **figures, "outputs": shapes, "plan": plan.to_dict()})
+    else:
+        kept = f" and wrote {output}." if output else "; -o keeps the outputs."
+        click.echo(printable(f"Ran in {seconds:.3g} s{kept}"))
+        for name, shape in shapes.items():
+            click.echo(printable(f"  {name}: {format_shape(shape)}"))
+        click.echo(f"The process peaked at {format_size(peak)} of resident memory.")
+        if job.budget:
+            click.echo("The plan has what Python, its libraries and the inputs leave of --budget.")
+        click.echo(printable(str(plan), keep_lines=True))
+    if job.budget and peak > max(job.budget, earlier_peak):
+        raise BudgetError(
+            f"budget: the process peaked at {format_size(peak)}, past {format_size(job.budget)}, so a library took "
+            "more than the plan allows for it; the outputs are right, but give a smaller budget to stay under a limit",
+            peak,
+        )

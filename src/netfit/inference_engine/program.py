@@ -11,11 +11,13 @@ import numpy as np
 from netfit.formats.onnx.weights import Array
 from netfit.inference_engine.graph import operators as ops
 from netfit.inference_engine.graph.tensors import FLOAT, Tensor
+from netfit.inference_engine.graph.unplanned import Unplanned
 from netfit.inference_engine.kernels import moves, rows
 from netfit.inference_engine.kernels.arrays import NumpyArrays, Values
 from netfit.inference_engine.kernels.compiled import Loops, load_loops
 from netfit.inference_engine.kernels.context import CallerArrays, Context, Kernel, Operands, Task, epilogue_vectors
 from netfit.inference_engine.kernels.convolution import Convolver
+from netfit.inference_engine.kernels.interpreter import unplanned
 from netfit.inference_engine.kernels.ort_fallback import OrtSessions
 from netfit.inference_engine.kernels.views import View
 from netfit.inference_engine.kernels.workers import ONE_BLAS_THREAD, WorkerPool
@@ -65,6 +67,7 @@ class Resources:
         """Make room for a plan, freeing before allocating. True if its resident weights are already there."""
         needed = plan.packing.size + plan.request.workers * plan.worker_bytes
         spare = float("inf") if plan.request.budget is None else plan.request.budget - plan.peak_bytes
+        spare = 0 if any(isinstance(op, Unplanned) for op in plan.graph.operators) else spare
         weight_bytes = max(sum(layout.size for layout in plan.resident), 1)
         keep_arena, keep_weights = needed <= len(self.arena) <= needed + spare, len(self.weights) == weight_bytes
         loaded = _contents(plan) == self.loaded
@@ -143,6 +146,8 @@ class Program:
             return Convolver(op, operands, operands.method)
         if isinstance(op, ops.OrtFallback):
             return self._resources.in_ort.kernel(op, operands)
+        if isinstance(op, Unplanned):
+            return unplanned(op, operands, self.plan.unplanned_room)
         if isinstance(op, ops.Concat):
             return moves.concat(op, operands, self.plan.storages.in_place(op))
         return _KERNELS[type(op)](op, operands)

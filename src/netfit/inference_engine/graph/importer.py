@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +11,26 @@ import numpy as np
 import onnx_ir as ir
 
 from netfit.errors import SettingError
-from netfit.formats.onnx.shapes import Shapes
+from netfit.formats.onnx.shapes import Resolved, Shapes, Unknown
 from netfit.formats.onnx.weights import Weight
 from netfit.inference_engine.graph.fusion import fuse
 from netfit.inference_engine.graph.node import Node, UnsupportedError
-from netfit.inference_engine.graph.operators import EMBEDDED_BYTES, Feed, Fetch, Graph, Operator, OrtFallback, Reshape
+from netfit.inference_engine.graph.operators import Feed, Fetch, Graph, Operator, OrtFallback, Reshape
 from netfit.inference_engine.graph.order import min_peak_order
+from netfit.inference_engine.graph.ort_node import (
+    EMBEDDED_BYTES,
+    OrtNode,
+    Port,
+    name_of,
+    reads,
+    used_results,
+    with_subgraphs,
+)
+from netfit.inference_engine.graph.ort_scratch import scratch_bytes
 from netfit.inference_engine.graph.rules import RESHAPES, RULES
+from netfit.inference_engine.graph.size_operands import has_unknown_size_operand, takes_sizes_from_data
 from netfit.inference_engine.graph.tensors import FLOAT, Tensor
+from netfit.inference_engine.graph.unplanned import Unplanned, peak_bytes
 from netfit.shapes import Shape
 
 _VARIADIC = ("Concat", "Einsum", "Max", "Mean", "Min", "Sum")
@@ -32,35 +43,37 @@ def import_graph(model: ir.Model, shapes: Shapes, sizes: Mapping[str, Shape]) ->
 
 class _Importer:
     def __init__(self, model: ir.Model, shapes: Shapes, sizes: Mapping[str, Shape]) -> None:
-        self.model, self.resolved = model, shapes.resolve(sizes)
-        self.fed = [value for value in model.graph.inputs if value.name in sizes]
+        self.model, self.shapes = model, shapes
+        self.fed = [value for value in model.graph.inputs if not value.is_initializer()]
+        self.resolved = _resolved(shapes, sizes)
+        self.unknown = list(self.resolved.unknown)
         self.tensors: dict[ir.Value, Tensor] = {}
         self.plain_copies: dict[Tensor, Tensor] = {}
         self.operators: list[Operator] = []
         self.deferred: list[ir.Node] = []
-        """Nodes that make or follow from what no arena can hold. ONNX Runtime runs them together, last."""
+        """Nodes that make or follow from what no arena can hold. They run last."""
         self.deferred_values = {value for value in self.fed if not self._fits_arena(value)}
 
     def graph(self) -> Graph:
-        inputs = {str(value.name): self._tensor(value) for value in self.fed}
+        inputs = {str(value.name): self._tensor(value) for value in self.fed if value in self.resolved.info}
         for node in self.model.graph:
             self._add(node)
         outputs = list(dict.fromkeys(self.model.graph.outputs))
+        self.deferred_values.update(value for value in outputs if not self._fits_arena(value))
         self.operators += [
             Fetch(str(value.name), "Output", (self._tensor(value),), ())
             for value in outputs
             if value not in self.deferred_values
         ]
         if fetched := [value for value in outputs if value in self.deferred_values]:
-            fed = [value for value in self.fed if value in self.deferred_values]
-            self.operators.append(replace(self._ort_fallback(self.deferred, ()), fed=fed, fetched=fetched))
+            self.operators.append(self._unplanned(fetched))
         feeds = [Feed(name, "Input", (), (tensor,)) for name, tensor in inputs.items()]
         return Graph(
             min_peak_order(fuse(_needed([*feeds, *self.operators]))),
             inputs,
             tuple(str(value.name) for value in outputs),
             sum(len(graph) + len(graph.initializers) for graph in self.model.graphs()),
-            tuple(map(str, self.resolved.unknown)),
+            tuple(map(str, self.unknown)),
         )
 
     def _fits_arena(self, value: ir.Value) -> bool:
@@ -69,7 +82,8 @@ class _Importer:
         if info is None or info.dtype is None or info.items is not None or not info.complete:
             return False
         return (
-            self._dtype(value).isbuiltin == 1
+            not isinstance(value.type, ir.SequenceType | ir.OptionalType)
+            and self._dtype(value).isbuiltin == 1
             and self._dtype(value).kind in "biuf"
             and not any(value in each for each in open_sets)
         )
@@ -87,8 +101,19 @@ class _Importer:
         return self.tensors[value]
 
     def _add(self, node: ir.Node) -> None:
-        results = [value for value in node.outputs if value.uses() or value.is_graph_output()]
-        if not self.deferred_values.isdisjoint(_reads([node])) or not all(map(self._fits_arena, results)):
+        results = used_results(node)
+        if node.op_type in _VARIADIC and None in node.inputs:
+            raise SettingError(f"node {name_of(node)} ({node.op_type}) has a missing input; export the model again")
+        filters = (value.const_value for value in node.inputs if value and "Conv" in node.op_type)
+        if any(each is not None and not each.size for each in filters):
+            raise SettingError(f"node {name_of(node)} ({node.op_type}) has empty filters; export the model again")
+        follows = not self.deferred_values.isdisjoint(reads(node))
+        unsure = _stops_when_told(node) or any(
+            has_unknown_size_operand(each, self.resolved.info) for each in with_subgraphs(node)
+        )
+        if unsure and not follows and self.resolved.unsure.isdisjoint(results):
+            self.unknown += [Unknown(value, node, ()) for value in results[-1:]]
+        if follows or unsure or node.op_type == "Optional" or not all(map(self._fits_arena, results)):
             self.deferred.append(node)
             self.deferred_values.update(node.outputs)
         elif not all(self._tensor(value).source for value in results) and not self._pass_through(node, results):
@@ -98,10 +123,7 @@ class _Importer:
                 self._add_ort_fallback(node, results)
 
     def _add_ort_fallback(self, node: ir.Node, results: Sequence[ir.Value]) -> None:
-        op = self._ort_fallback([node], results)
-        gap = node.op_type in _VARIADIC and None in node.inputs
-        if gap or ("Conv" in node.op_type and not all(each.size for each in op.embedded.values())):
-            raise SettingError(f"node {op.name} ({op.kind}) has a missing or empty input; export the model again")
+        op = self._ort_fallback(node, results)
         outputs = tuple(replace(each, plain=True) if each.is_image else each for each in op.outputs)
         self.operators.append(replace(op, outputs=outputs))
         for image, plain in zip(op.outputs, outputs, strict=True):
@@ -140,36 +162,61 @@ class _Importer:
                 return list(RULES[node.op_type](given)) if given.is_well_formed() else []
         return []
 
-    def _ort_fallback(self, nodes: Sequence[ir.Node], results: Sequence[ir.Value]) -> OrtFallback:
-        read = {value: self._tensor(value) for value in _reads(nodes) if value not in self.deferred_values}
+    def _ort_fallback(self, node: ir.Node, results: Sequence[ir.Value]) -> OrtFallback:
+        read = {value: self._tensor(value) for value in reads(node)}
         embedded = {
             value: tensor.source
             for value, tensor in read.items()
             if tensor.source is not None and (tensor.size <= EMBEDDED_BYTES or not self._fits_arena(value))
         }
-        values = [value for value in read if value not in embedded]
-        made = (self.resolved.info.get(value) for node in _with_subgraphs(nodes) for value in node.outputs)
+        inputs = {value: self._plain(tensor) for value, tensor in read.items() if value not in embedded}
+        types = {value: Port(ir.TensorType(ir.DataType.from_numpy(x.dtype)), x.shape) for value, x in inputs.items()}
+        infos, inner = self.resolved.info, list(with_subgraphs(node))[1:]
+        unused = (value for each in (node, *inner) for value in each.outputs if value not in results)
         return OrtFallback(
-            str(nodes[0].name or nodes[0].outputs[0].name) if nodes else "inputs",
-            nodes[0].op_type if len(nodes) == 1 else f"{len(nodes)} nodes",
-            tuple(self._plain(read[value]) for value in values),
+            name_of(node),
+            node.op_type,
+            tuple(inputs.values()),
             tuple(map(self._tensor, results)),
-            nodes=nodes,
-            model=self.model,
-            values=values,
-            embedded=embedded,
-            results=results,
-            inner_bytes=sum(info.size for info in made if info) + sum(map(self._column_bytes, nodes)),
+            call=OrtNode(node, self.model, types, embedded, results),
+            scratch_bytes=sum(infos[value].size for value in unused if value in infos)
+            + max(scratch_bytes(each, infos) for each in (node, *inner)),
         )
 
-    def _column_bytes(self, node: ir.Node) -> int:
-        """The most that a convolution in ONNX Runtime gathers: every tap at every place of one sample."""
-        if "Conv" not in node.op_type:
-            return 0
-        shapes = [self.resolved.info[value].shape or () for value in (*node.inputs, node.outputs[0]) if value]
-        spatial = [shape for shape in shapes if len(shape) > 2]
-        places = max((math.prod(shape[2:]) for shape in spatial), default=0)
-        return FLOAT.itemsize * places * math.prod(spatial[1][1:]) if len(spatial) > 2 else 0
+    def _unplanned(self, fetched: Sequence[ir.Value]) -> Unplanned:
+        wanted, nodes = set(fetched), []
+        for node in reversed(self.deferred):
+            if not wanted.isdisjoint(node.outputs):
+                nodes.append(node)
+                wanted.update(reads(node))
+        nodes.reverse()
+        read = dict.fromkeys(value for node in nodes for value in reads(node))
+        values = [value for value in read if value not in self.deferred_values and not value.is_initializer()]
+        return Unplanned(
+            name_of(nodes[0]) if nodes else "inputs",
+            nodes[0].op_type if len(nodes) == 1 else f"{len(nodes)} nodes",
+            tuple(self._plain(self._tensor(value)) for value in values),
+            (),
+            nodes=nodes,
+            model=self.model,
+            shapes=self.shapes,
+            values=values,
+            fed=[value for value in self.fed if value in self.deferred_values],
+            fetched=fetched,
+            least_bytes=peak_bytes(nodes, fetched, self.resolved.info, {}),
+        )
+
+
+def _resolved(shapes: Shapes, sizes: Mapping[str, Shape]) -> Resolved:
+    """Nothing is known if an input is a sequence or an optional, or if a size that comes as data misleads the rules."""
+    if sizes.keys() < shapes.inputs.declared.keys():
+        return Resolved()
+    try:
+        return shapes.resolve(sizes)
+    except SettingError:
+        if not takes_sizes_from_data(shapes.graph):
+            raise
+        return Resolved()
 
 
 def _trains(dropout: ir.Node) -> bool:
@@ -177,18 +224,9 @@ def _trains(dropout: ir.Node) -> bool:
     return mode is not None and (mode.const_value is None or bool(mode.const_value.numpy().any()))
 
 
-def _with_subgraphs(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
-    for node in nodes:
-        yield node
-        for attribute in node.attributes.values():
-            if attribute.type == ir.AttributeType.GRAPH:
-                yield from attribute.as_graph().all_nodes()
-
-
-def _reads(nodes: Sequence[ir.Node]) -> list[ir.Value]:
-    """The values of the main graph that the nodes use, those that their subgraphs capture included."""
-    used = (value for node in _with_subgraphs(nodes) for value in node.inputs if value is not None)
-    return list(dict.fromkeys(value for value in used if value.graph is nodes[0].graph))
+def _stops_when_told(node: ir.Node) -> bool:
+    """Whether it is a Loop that stacks a result from each trip; its shape rule gives only the most trips."""
+    return node.op_type == "Loop" and len(node.outputs) > len(node.inputs) - 2
 
 
 def _needed(operators: Sequence[Operator]) -> list[Operator]:

@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import onnx_ir as ir
-
-from netfit.formats.onnx.folding import attribute_values
 from netfit.formats.onnx.weights import Array
+from netfit.inference_engine.graph.ort_node import OrtNode
 from netfit.inference_engine.graph.tensors import Tensor
 
 Pair: TypeAlias = tuple[int, int]
-
-EMBEDDED_BYTES = 64
-"""A constant this small, such as an axis or a scale, goes into the model that ONNX Runtime is given."""
-
-_PLAIN_ATTRIBUTES = {ir.AttributeType[kind + many] for kind in ("INT", "FLOAT", "STRING") for many in ("", "S")}
 
 
 class RowDependency(NamedTuple):
@@ -211,7 +203,7 @@ class Elementwise(Operator):
     def keeps_samples_apart(self) -> bool:
         rank = len(self.primary.shape)
         return all(
-            len(each.shape) == rank if each.source is None else len(each.shape) < rank or each.shape[0] == 1
+            len(each.shape) == rank if each.source is None else len(each.shape) < rank or each.shape[:1] == (1,)
             for each in self.inputs
         )
 
@@ -308,42 +300,13 @@ class Reshape(Operator):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OrtFallback(Operator):
-    """Nodes that ONNX Runtime runs."""
+    """A node that ONNX Runtime runs. The inputs and outputs are in the order of `call`'s."""
 
-    nodes: Sequence[ir.Node]
-    model: ir.Model
-    values: Sequence[ir.Value]
-    """What each input is to the nodes."""
-    embedded: Mapping[ir.Value, ir.TensorProtocol]
-    """Constants that go into the nodes' own model."""
-    results: Sequence[ir.Value]
-    """What each output is to the nodes."""
-    fed: Sequence[ir.Value] = ()
-    """Inputs of the model that it takes straight from the caller."""
-    fetched: Sequence[ir.Value] = ()
-    """Outputs of the model that it gives straight to the caller."""
-    inner_bytes: int
-    """Of the tensors that its nodes make, as far as their sizes are known."""
-
-    @property
-    def primary(self) -> Tensor:
-        return self.outputs[0] if self.outputs else Tensor(self.name, ())
+    call: OrtNode
+    scratch_bytes: int
 
     def keeps_samples_apart(self) -> bool:
         return False
-
-    @cached_property
-    def signature(self) -> Hashable:
-        """Equal for operators that differ only in what they are fed, and so can share a session."""
-        node = self.nodes[0] if len(self.nodes) == 1 and not self.fetched else None
-        plain = node and all(each.type in _PLAIN_ATTRIBUTES for each in node.attributes.values())
-        if not (node and plain) or any(tensor.nbytes > EMBEDDED_BYTES for tensor in self.embedded.values()):
-            return self
-        pairs = enumerate(zip(self.values, self.inputs, strict=True))
-        known: dict[ir.Value | None, Hashable] = {value: (index, tensor.dtype) for index, (value, tensor) in pairs}
-        known |= {value: (each.dtype, each.shape.numpy(), each.tobytes()) for value, each in self.embedded.items()}
-        results = tuple(value in self.results for value in node.outputs)
-        return node.op_identifier(), repr(attribute_values(node)), tuple(map(known.get, node.inputs)), results
 
     @property
     def flops(self) -> None:

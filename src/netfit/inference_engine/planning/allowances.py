@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 from netfit.inference_engine.graph import operators as ops
 from netfit.inference_engine.graph.operators import Graph, Operator
+from netfit.inference_engine.graph.unplanned import Unplanned
 from netfit.inference_engine.planning.request import Kernels, PlanRequest
 from netfit.inference_engine.planning.weight_layouts import SMALL_BYTES, WeightLayout
 from netfit.units import KIB, MIB
@@ -22,7 +23,12 @@ _RECORD, _OPERATOR = 6 * KIB, 12 * KIB
 """For a node or an initializer of the model, and for an operator with its part of the planner's tables."""
 _THREAD = 2 * MIB
 """Its stack, and the panels into which the BLAS packs."""
-_ONNXRUNTIME, _ORT_SESSION = 40 * MIB, 512 * KIB
+_ONNXRUNTIME, _ORT_SESSION = 40 * MIB, 128 * KIB
+"""The library, and a session for each of its threads."""
+OPEN_SESSIONS = 48
+"""The most that unplanned nodes keep at once."""
+_UNTRIMMED = 2 * MIB
+"""What unplanned nodes may have freed before the heap is trimmed."""
 _TORCH = 48 * MIB
 """On a CPU, the pages that its kernels touch; on a GPU, cuBLAS's workspace and the caching allocator's rounding."""
 _BLOCK_COPIES = 4
@@ -32,10 +38,13 @@ _BLOCK_COPIES = 4
 def host_overhead(graph: Graph, request: PlanRequest) -> int:
     in_ort = [op for op in graph.operators if isinstance(op, ops.OrtFallback)]
     size = _ENGINE + _RECORD * graph.records + _OPERATOR * len(graph.operators) + _THREAD * request.threads
-    if in_ort:
-        sessions = {op.signature for op in in_ort}
-        size += _ONNXRUNTIME + _ORT_SESSION * len(sessions) + _OPERATOR * sum(len(op.nodes) for op in in_ort)
-        size += 4 * sum(tensor.nbytes for op in in_ort for tensor in op.embedded.values())
+    unplanned = sum(len(op.nodes) for op in graph.operators if isinstance(op, Unplanned))
+    if in_ort or unplanned:
+        sessions = len({op.call.signature for op in in_ort}) + min(unplanned, OPEN_SESSIONS)
+        size += _ONNXRUNTIME + _ORT_SESSION * request.threads * sessions
+        size += 4 * sum(tensor.nbytes for op in in_ort for tensor in op.call.embedded.values())
+    if unplanned:
+        size += _RECORD * unplanned + _UNTRIMMED
     return size
 
 
@@ -53,7 +62,7 @@ def kernel_temporaries(graph: Graph, request: PlanRequest) -> int:
 
 
 def _temporary_floats(op: Operator, request: PlanRequest) -> int:
-    if isinstance(op, ops.OrtFallback):
+    if isinstance(op, ops.OrtFallback | Unplanned):
         return 0
     samples, height, width, channels = op.primary.extent
     rows = min(block_rows(op, request), height)
@@ -77,13 +86,15 @@ def block_rows(op: Operator, request: PlanRequest) -> int:
 
 
 def ort_temporaries(graph: Graph, request: PlanRequest) -> int:
-    """Scratch in ONNX Runtime's kernels: as much as they read and make, or twice that if they run outside the arena."""
+    """Scratch in ONNX Runtime's kernels, with the host's copies of tensors on a GPU, or the unplanned nodes' room."""
 
-    def size(op: ops.OrtFallback) -> int:
-        read = sum(tensor.size for tensor in op.inputs[op.kind == "Gather" and not request.device.is_gpu :])
-        return (op.inner_bytes + read) * (2 if op.fetched or request.device.is_gpu else 1)
+    def size(op: Operator) -> int:
+        if isinstance(op, Unplanned):
+            return max(op.least_bytes, request.reserve)
+        copies = sum(tensor.size for tensor in (*op.inputs, *op.outputs)) if request.device.is_gpu else 0
+        return op.scratch_bytes + 2 * copies if isinstance(op, ops.OrtFallback) else 0
 
-    return max((size(op) for op in graph.operators if isinstance(op, ops.OrtFallback)), default=0)
+    return max(map(size, graph.operators), default=0)
 
 
 def reading_temporaries(held: Iterable[WeightLayout], request: PlanRequest) -> int:

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from netfit.devices.host import available_memory
 from netfit.inference_engine.graph.operators import Graph
+from netfit.inference_engine.planning.allowances import ort_temporaries
 from netfit.inference_engine.planning.chains import RowSchedule
 from netfit.inference_engine.planning.methods import ConvMethod
 from netfit.inference_engine.planning.request import PlanRequest
@@ -99,6 +101,13 @@ class ExecutionPlan:
         return sum(self.parts)
 
     @property
+    def unplanned_room(self) -> int:
+        """What the nodes whose sizes only a run shows may hold: their allowance, and all that the plan leaves."""
+        if self.request.budget is None or self.request.device.is_gpu:
+            return available_memory()
+        return ort_temporaries(self.graph, self.request) + self.request.budget - self.peak_bytes
+
+    @property
     def precision(self) -> str:
         return "fp16" if self.request.half else "fp32"
 
@@ -146,8 +155,9 @@ class ExecutionPlan:
             yield f"{verdict}; outputs differ from fp32's by up to {self.error:.1e} of their largest value."
         if in_ort := [op.kind for op in self.graph.operators if op.flops is None]:
             yield f"ONNX Runtime runs {format_names(dict.fromkeys(in_ort))}."
-        for phrase in self.graph.unknown:
-            yield f"The budget does not cover all: {phrase}."
+        if self.graph.unknown:
+            phrases = format_names(self.graph.unknown, 1)
+            yield f"The plan does not count all: {phrases}. A run stops before such a tensor would pass the budget."
 
     def slicing_note(self) -> str:
         return f"The batch of {self.batch} runs in slices of {self.samples}." if self.samples < self.batch else ""

@@ -39,6 +39,8 @@ class PlanRequest:
     """Whether a plan may use fewer threads, since each costs memory."""
     half: bool = False
     """Whether filters are stored as fp16."""
+    reserve: int = 0
+    """The least room to leave for the nodes whose sizes only a run shows."""
     algorithm: Algorithm | None = None
     storage: Literal["resident", "streamed"] | None = None
     workspace: int | None = None

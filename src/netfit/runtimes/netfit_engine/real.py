@@ -28,9 +28,9 @@ class EngineRun(RealRun):
     def load(self) -> None:
         settings = self._settings
         self._feeds = {name: np.array(synthetic_input(tensor), order="C") for name, tensor in self._inputs.items()}
-        runner = Runner(self._request, settings.precision or "fp32", settings.options.tolerance)
+        self.runner = Runner(self._request, settings.precision or "fp32", settings.options.tolerance)
         lowered = formats.to_onnx(self._model, Lowering(Weights.RANDOM, settings.input))
-        self.program = runner.prepare(lowered, {name: tensor.shape for name, tensor in self._inputs.items()})
+        self.runner.prepare(lowered, {name: tensor.shape for name, tensor in self._inputs.items()})
 
     def step(self) -> None:
-        self.program.run(self._feeds)
+        self.runner.run(self._feeds)

@@ -48,7 +48,10 @@ class Engine(Runtime[Any, EngineOptions]):
             plan.to_dict(),
             exact=["the weights, the arena, the workspace and the outputs"],
             modelled=["libraries, temporary arrays and Python's objects", *["the context and cuDNN's workspace"] * gpu],
-            unknown=[f"{phrase[0].upper()}{phrase[1:]}; no plan can bound it." for phrase in plan.graph.unknown],
+            unknown=[
+                f"{phrase[0].upper()}{phrase[1:]}; a run checks it against the budget as it arises."
+                for phrase in plan.graph.unknown
+            ],
             warnings=["the engine's CUDA path has not been run on a GPU"] * gpu,
             explain=lambda _: findings(model, settings, planned),
         )
