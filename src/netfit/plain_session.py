@@ -18,7 +18,7 @@ from netfit.errors import FileError, require
 _ERRORS_ONLY = 3
 _PREAMBLE = re.compile(r"\A\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
 _LONGEST_CAUSE = 500
-_OWN_SCRIPT = "if it needs real inputs, measure your own script with `netfit measure -- COMMAND`"
+_GIVE_INPUTS = "if it needs real inputs, give their files after the model"
 
 
 class Script(TypedDict):
@@ -30,6 +30,8 @@ class Script(TypedDict):
     dtypes: dict[str, str]
     shapes: list[dict[str, Sequence[int]]]
     """The inputs of each run. The last then repeat."""
+    arrays: dict[str, str]
+    """For each input a .npy file with its real values, which have the first run's shapes. Without, they are made up."""
 
 
 class PlainSession:
@@ -56,8 +58,13 @@ class PlainSession:
         with self._refusing("run"):
             if shapes != {name: array.shape for name, array in self._feed.items()}:
                 self._feed = {}
-                self._feed = {name: _made_up(shape, self.script["dtypes"][name]) for name, shape in shapes.items()}
+                self._feed = self._inputs(shapes, real=given == self.script["shapes"][0])
             self._scope["session"].run(None, self._feed)
+
+    def _inputs(self, shapes: dict[str, tuple[int, ...]], *, real: bool) -> dict[str, Any]:
+        if real and self.script["arrays"]:
+            return {name: np.load(path, allow_pickle=False) for name, path in self.script["arrays"].items()}
+        return {name: _made_up(shape, self.script["dtypes"][name]) for name, shape in shapes.items()}
 
     @contextlib.contextmanager
     def _refusing(self, action: str) -> Iterator[None]:
@@ -67,7 +74,8 @@ class PlainSession:
             raise
         except Exception as error:  # Its exceptions share no base class of their own.
             cause = textwrap.shorten(_PREAMBLE.sub("", str(error)), _LONGEST_CAUSE, placeholder=" ...")
-            advice = "check it with onnx.checker" if action == "load" else _OWN_SCRIPT
+            on_inputs = "check the input files" if self.script["arrays"] else _GIVE_INPUTS
+            advice = "check it with onnx.checker" if action == "load" else on_inputs
             raise FileError(self.script["path"], f"ONNX Runtime could not {action} it ({cause}); {advice}") from error
 
 

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import threading
@@ -6,10 +7,12 @@ import numpy as np
 import onnx
 import psutil
 import pytest
+from click.testing import CliRunner
 from onnx import TensorProto, helper, numpy_helper
 
 import netfit
 from netfit import measured_run
+from netfit.cli import cli
 from netfit.measured_run import measure_model, supervisor
 from netfit.serving_trial import RequestThreads
 from netfit.units import MIB
@@ -150,3 +153,22 @@ def test_requests_run_at_once_and_a_failure_comes_back():
     RequestThreads([met.wait] * 3).step()
     with pytest.raises(ZeroDivisionError):
         RequestThreads([int, lambda: 1 / 0]).step()
+
+
+def test_real_inputs_settle_what_made_up_ones_cannot(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = """<ir_version: 8, opset_import: ["": 17]> filled (int64[2] x) => (float[a, b] y) {
+        y = ConstantOfShape<value = float[1] {1}>(x)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), "filled.onnx")
+    np.save("x.npy", np.array([1024, 25600], np.int32))
+    made_up, real = (
+        CliRunner().invoke(cli, ["measure", "filled.onnx", *files, "--budget", "120MiB", "--json"])
+        for files in ([], ["x.npy"])
+    )
+    assert [(each.exit_code, json.loads(each.stdout)["verdict"]) for each in (made_up, real)] == [
+        (1, "unknown"),
+        (1, "does not fit"),
+    ]
+    grown = json.loads(real.stdout)["host"]["peak_bytes"] - json.loads(made_up.stdout)["host"]["peak_bytes"]
+    assert grown == pytest.approx(100 * MIB, abs=5 * MIB)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,7 +34,8 @@ class _MeasureCommand(click.Command):
 
 
 @click.command("measure", cls=_MeasureCommand)
-@click.argument("model", required=False, metavar="[MODEL | -- COMMAND...]")
+@click.argument("model", required=False, metavar="[MODEL [[NAME=]FILE]... | -- COMMAND...]")
+@click.argument("files", nargs=-1, metavar="")
 @click.option("--pid", metavar="N", help="Measure a running process, until it ends or Ctrl-C.")
 @click.option(
     "--seconds",
@@ -49,17 +51,25 @@ class _MeasureCommand(click.Command):
 @click.option("-o", "--output", "save", type=options.FILE, metavar="FILE", help="Also save the JSON.")
 @options.html_flag
 @options.force_flag
-def command(as_json: bool, save: Path | None, html: Path | None, force: bool, **what: Any) -> None:
+def command(
+    files: tuple[str, ...], as_json: bool, save: Path | None, html: Path | None, force: bool, **what: Any
+) -> None:
     """Measure what a command, a process or a model really uses.
 
     \b
     netfit measure --html run.html -- python train.py
     netfit measure --pid 4242 --seconds 60 --budget 512MiB
     netfit measure zoo:squeezenet-1.1 --batch 8
+    netfit measure model.onnx inputs.npz --set concurrency=4
 
     MODEL is loaded and run in a fresh process, on the CPU unless --device says otherwise, and shown beside its
-    estimate. With --budget the exit status is 1 unless the peak is known to be inside it; otherwise it is COMMAND's.
+    estimate. Its inputs are the FILEs, as for `netfit run`, or else made up.
+
+    The exit status is COMMAND's. With --budget it is 1 if the peak passes that, and 0 only if it is known to fit.
     """
+    if files and not (":" in what["model"] or (Path(what["model"]).suffix and os.path.isfile(what["model"]))):
+        raise SettingError(f"{what['model']} is not a model's file. A command to measure goes after `--`.")
+    options.add_input_files(what, files)
     check_all_writable({"--output": save, "--html": html}, force=force)
     measurement = _measure(as_json=as_json, **what)
     try:

@@ -124,7 +124,7 @@ class Measurement(Displayable):
     stopped: bool = False
     """Whether netfit ended the run, which was about to exhaust the machine."""
     host_incomplete: bool = False
-    """Whether a process could not be read, or the wait for one was interrupted, so that `host` is a lower bound."""
+    """Whether `host` is a lower bound: a process was not seen to its end, or made-up inputs may have kept it small."""
     gpu_incomplete: bool = False
     """Whether a card did not answer, or none listed the processes."""
 

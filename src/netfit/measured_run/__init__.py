@@ -28,12 +28,18 @@ from netfit.signals import SIGNALLED
 from netfit.sources import load_model
 from netfit.units import format_size
 
+_MADE_UP = (
+    "The inputs were made up, and this model's sizes may depend on their values, so real ones can take much more. Give "
+    "an ONNX model's input files after it, or measure your own program with `netfit measure -- COMMAND`."
+)
+
 
 def measure_model(
     model: str | os.PathLike[str], *, runs: int | None = None, **settings: Unpack[JobSettings]
 ) -> Measurement:
-    """Load `model` in a fresh process and run it `runs` times, on made-up inputs. The settings are `estimate`'s.
+    """Load `model` in a fresh process and run it `runs` times. The settings are `estimate`'s.
 
+    Inputs are made up, unless the option `input_files` gives ONNX Runtime real ones.
     By default it is run until its memory levels off. It is stopped before it exhausts the machine or its cgroup.
     PyTorch runs PyTorch models, and ONNX Runtime all others unless `runtime` is 'netfit'. The device defaults to the
     CPU. The result's `prediction` is the estimate for the same settings. A `budget` or a card gives a `verdict`.
@@ -45,12 +51,16 @@ def measure_model(
     notes = [] if asked.device == job.settings.device else [f"It ran on the CPU, in place of {asked.device.name}."]
     estimate = Estimate(job)
     _refuse_too_large(estimate)
+    options = job.settings.options.to_dict()
+    may_vary = bool(estimate.lower_bound or options.get("bound")) and not options.get("input_files")
+    notes += [_MADE_UP] * may_vary
     with tempfile.TemporaryDirectory(prefix="netfit-") as folder:
         if job.runtime.name == "onnxruntime" and job.model.format != "onnx":
             from netfit.exporting import export
 
             model = Path(folder, "model.onnx")
-            export(replace(job.model, warnings=()), model, input=settings.get("input"), random_weights=True)
+            shape = job.settings.input if options.get("input_files") else settings.get("input")
+            export(replace(job.model, warnings=()), model, input=shape, random_weights=True)
             notes.append("It was converted to ONNX, with random weights.")
         measurement = _run_child(Path(folder), os.fspath(model), estimate, runs)
     return replace(
@@ -58,6 +68,7 @@ def measure_model(
         budget_bytes=asked.budget if asked.device == job.settings.device or settings.get("budget") else None,
         budget_on_gpu=asked.device.is_gpu and asked.budget is not None,
         subject=job.model.name,
+        host_incomplete=measurement.host_incomplete or may_vary,
         prediction=_prediction(estimate),
         notes=(*notes, *estimate.warnings, *estimate.replay.unknown, *measurement.notes),
     )
@@ -108,7 +119,7 @@ def _run_child(folder: Path, source: str, estimate: Estimate, runs: int | None) 
         from netfit.runtimes.ort.real import OrtRun
 
         real = job if job.model.format == "onnx" else prepare(source, **settings)
-        run = OrtRun(real.model, real.settings)
+        run = OrtRun(real.model, real.settings, folder)
         # The warm-up must fall within the first third, which is left out when growth is judged.
         script, least = run.script, max(least, 3 * (run.warm_up_runs - 1))
     path, failure, enough = folder / "request.json", folder / "failure.txt", folder / "enough"

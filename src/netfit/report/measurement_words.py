@@ -132,7 +132,7 @@ def _verdict(measurement: Measurement) -> str:
     if measurement.verdict == "does not fit":
         return f"Does not fit in {where}: {'at least ' if measurement.cut_short else ''}{margin} over. "
     if measurement.verdict == "unknown":
-        cause = "it may not have run to its end" if measurement.cut_short else "not all of it was seen (see the notes)"
+        cause = "it may not have run to its end" if measurement.cut_short else "this is a lower bound (see the notes)"
         return f"Cannot tell whether it fits in {where}: {cause}. "
     growth = measurement.gpu_growth if measurement.budget_on_gpu else measurement.host_growth
     rising = ", but was still growing" if growth and growth.kind == "leak" else ""
