@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from netfit.analysis.sweep import Sweep, sweep
     from netfit.budgeted_run import Session
     from netfit.exporting import export
+    from netfit.formats.script import Script
     from netfit.measure import Measurement
     from netfit.measured_run import measure_model
     from netfit.runtimes.pytorch.checkpointing import checkpoint_blocks as checkpoint_blocks
@@ -32,6 +33,7 @@ __all__ = [
     "Measurement",
     "MissingExtraError",
     "NetfitError",
+    "Script",
     "Session",
     "SettingError",
     "Sweep",
@@ -52,6 +54,7 @@ _HOMES = {
     "Estimate": "analysis.estimate",
     "Fit": "analysis.fit",
     "Measurement": "measure",
+    "Script": "formats.script",
     "Session": "budgeted_run",
     "Sweep": "analysis.sweep",
     "checkpoint_blocks": "runtimes.pytorch.checkpointing",

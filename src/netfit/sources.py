@@ -12,6 +12,7 @@ from typing import Any
 from netfit import formats, zoo
 from netfit.errors import SettingError, require
 from netfit.formats import Mode, Model
+from netfit.formats.script import Script, as_model
 
 _PYTORCH_SOURCE = re.compile(r"(torchvision|timm|hf):.*|[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", re.S)
 """A Windows path has a slash after its drive, so `m:factory` is a module. A file that exists wins over either."""
@@ -21,6 +22,8 @@ def load_model(source: object, mode: Mode = "infer", prefer: Sequence[str] = ())
     """Read a path, `zoo:NAME` or any of the PyTorch forms. `prefer` picks among a zoo name's formats."""
     if isinstance(source, Model):
         return source
+    if isinstance(source, Script):
+        return as_model(source)
     if isinstance(source, str) and source.startswith("zoo:"):
         return zoo.build(source.removeprefix("zoo:"), mode, prefer)
     if _is_pytorch(source):

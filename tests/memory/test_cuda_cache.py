@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from netfit.memory import Category, Pool, Timeline, Trace
 from netfit.memory.cuda_cache import CUDA_CACHE, CachedBlock, CacheFullError, CudaCache, CudaCacheConfig
-from netfit.runtimes.pytorch.kernels.roles import KernelRole
+from netfit.runtimes.pytorch.kernel_roles import KernelRole
 from netfit.runtimes.pytorch.pressure import find_capacities, peak_within
 from netfit.units import MIB
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -83,6 +84,16 @@ class Estimate(Displayable):
         return self.timeline.peak_categories()
 
     @cached_property
+    def lines(self) -> dict[str, dict[Category, int]]:
+        """For a script: what is alive at the peak, by the `file:line` that allocated it, largest first."""
+        sizes: dict[str, Counter[Category]] = defaultdict(Counter)
+        for buffer in self.timeline.live_at(self.timeline.peak_moment):
+            if buffer.site:
+                sizes[buffer.site][buffer.category] += buffer.size
+        ranked = sorted(sizes.items(), key=lambda each: -each[1].total())
+        return {site: dict(parts.most_common()) for site, parts in ranked}
+
+    @cached_property
     def host(self) -> Timeline | None:
         """The host's memory beside a GPU, where the runtime model has any."""
         trace = self.replay.trace
@@ -150,6 +161,10 @@ class Estimate(Displayable):
                 }
                 for index, layer in enumerate(replay.layers)
             ],
+            "lines": [
+                {"line": site, "bytes": sum(parts.values()), "categories": plain(parts)}
+                for site, parts in self.lines.items()
+            ],
             "runtime_figures": plain(replay.figures),
             "findings": [finding_dict(finding) for finding in self.findings],
             "basis": {"exact": [*replay.exact], "modelled": [*replay.modelled], "unknown": [*replay.unknown]},
@@ -198,9 +213,10 @@ def estimate(
 ) -> Estimate:
     """Replay what `runtime` allocates for `model`, without running it.
 
-    `model` is a path, `zoo:NAME`, `torchvision:NAME`, `timm:NAME`, `hf:REPO`, `package.module:factory` or a
-    `torch.nn.Module`. A setting left out takes the model's or the runtime's default. `mode=None` takes what the file
-    is for: training for a solver file, otherwise inference. A card or a `budget`, less `in_use`, gives a verdict.
+    `model` is a path, `zoo:NAME`, `torchvision:NAME`, `timm:NAME`, `hf:REPO`, `package.module:factory`, a
+    `torch.nn.Module` or a `Script`. A setting left out takes the model's or the runtime's default. `mode=None` takes
+    what the file is for: training for a solver file, otherwise inference. A card or a `budget`, less `in_use`, gives a
+    verdict.
     """
     job = prepare(
         model,

@@ -98,7 +98,7 @@ def prepare(source: object, **given: Unpack[JobSettings]) -> Job:
     options = given.get("options") or {}
     if not isinstance(options, Mapping):
         raise SettingError(f"options: {options!r} is not a mapping of names to values")
-    options, known = dict(options), [*runtime.options.help(), "context"]
+    options, known = dict(options), [*runtime.options.help(), *runtime.more_options(model), "context"]
     for name in options:
         if name == "input_files" and name not in known:
             raise SettingError(f"{runtime.name} takes no input files; give their size with --input, or leave them out")
@@ -128,7 +128,9 @@ def load_for(
     usable = runtime.formats if runtime else ()
     prefer = [name for name in (*usable[:1], *beside, *usable) if name in usable]
     model = load_model(source, _mode(mode, "infer"), prefer)
-    runtime = runtime or find_runtime(native_runtime(model.format))
+    if runtime is None or model.format not in runtime.formats:
+        native = find_runtime(native_runtime(model.format))
+        runtime = native if runtime is None or runtime.name == native.name else runtime
     if model.format not in runtime.formats:
         raise SettingError(
             f"runtime: {runtime.name} cannot run {model.name}, a {model.format} model; "

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from netfit import signals
-from netfit.cli import DOES_NOT_FIT, options, output
+from netfit.cli import DOES_NOT_FIT, options, output, scripts
 from netfit.errors import SettingError
 from netfit.files import check_all_writable, write_files
 from netfit.units import parse_size
@@ -19,22 +19,8 @@ if TYPE_CHECKING:
     from netfit.measure import Measurement
 
 
-class _MeasureCommand(click.Command):
-    """Keeps what follows `--` apart from MODEL."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        split = args.index("--") if "--" in args else len(args)
-        ctx.params["words"] = args[split + 1 :]
-        try:
-            return super().parse_args(ctx, args[:split])
-        except click.UsageError as error:
-            if "--" in args:
-                raise
-            raise click.UsageError(f"{error.format_message()} A command to measure goes after `--`.", ctx) from error
-
-
-@click.command("measure", cls=_MeasureCommand)
-@click.argument("model", required=False, metavar="[MODEL [[NAME=]FILE]... | -- COMMAND...]")
+@click.command("measure", cls=scripts.TakesCommand)
+@click.argument("model", required=False, metavar=scripts.MODEL_OR_COMMAND)
 @click.argument("files", nargs=-1, metavar="")
 @click.option("--pid", metavar="N", help="Measure a running process, until it ends or Ctrl-C.")
 @click.option(

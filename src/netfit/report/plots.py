@@ -60,7 +60,7 @@ def _note(estimate: Estimate, moment: int, phase: Phase) -> str:
         return note
     buffer = event.buffer
     owner = "" if buffer.layer is None else estimate.replay.layers[buffer.layer].name
-    return " · ".join(part for part in (note, owner, buffer.label) if part)
+    return " · ".join(part for part in (note, buffer.site, owner, buffer.label) if part)
 
 
 def sweep_chart(sweep: Sweep) -> Chart:

@@ -37,6 +37,7 @@ def _estimate(estimate: Estimate) -> str:
         _paragraphs([wording.subject(estimate), *wording.caveats(estimate)]),
         _phase_table(estimate),
         paragraph(wording.host(estimate)),
+        section("At the peak, by line", _by_line(estimate)),
         section("Why", _finding_lines(estimate.findings)),
         _basis(estimate),
     )
@@ -130,6 +131,11 @@ def _phase_table(estimate: Estimate) -> str:
         rows.append(("Most reserved", [use.peak.reserved for use in uses]))
     cells = [(name, *map(wording.size_or_dash, sizes)) for name, sizes in rows if any(sizes)]
     return table([("", *(f"{name:>10}" for name in wording.PHASES.values())), *cells], "<>>>")
+
+
+def _by_line(estimate: Estimate) -> Iterator[str]:
+    for site, size, kinds in wording.lines(estimate):
+        yield paragraph(f"{site}: {kinds}", f"  {format_size(size):>10}  ")
 
 
 def _side_by_side(group: Sequence[tuple[str, Estimate]]) -> str:

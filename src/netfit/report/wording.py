@@ -74,7 +74,7 @@ def caveats(estimate: Estimate) -> list[str]:
 
 def subject(estimate: Estimate) -> str:
     job = estimate.job
-    doing = "training" if job.settings.training else "inference"
+    doing = "training" if (estimate.replay.mode or job.settings.mode) == "train" else "inference"
     weights = f"{format_count(estimate.replay.parameters)} parameters"
     return f"{job.model.name} ({weights}): {doing} with {job.runtime.name} on {job.settings.device.name}"
 
@@ -97,6 +97,16 @@ def host(estimate: Estimate) -> str:
     if estimate.host is None:
         return ""
     return f"Host memory beside the GPU, as far as it is modelled: {format_size(estimate.host.peak.likely)}."
+
+
+def lines(estimate: Estimate) -> list[tuple[str, int, str]]:
+    """The user's lines that hold a hundredth of the peak or more, each with its bytes and what they are."""
+    least = estimate.peak_bytes // 100
+    return [
+        (site, sum(parts.values()), format_names([kind for kind, size in parts.items() if size >= least // 4] or parts))
+        for site, parts in estimate.lines.items()
+        if sum(parts.values()) >= least
+    ]
 
 
 def comparison_headline(comparison: Comparison) -> str:

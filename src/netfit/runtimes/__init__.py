@@ -41,10 +41,12 @@ _PACKAGES = {
     "netfit": "netfit_engine",
 }
 NAMES = tuple(_PACKAGES)
+_FOR_ONE_FORMAT = {"script": "pytorch.script"}
+"""Those that go by another's name, and are chosen by the model."""
 
 
 def find_runtime(name: str) -> Runtime[Any, Any]:
-    package = _PACKAGES.get(str(name).strip().lower())
+    package = (_PACKAGES | _FOR_ONE_FORMAT).get(str(name).strip().lower())
     if package is None:
         raise SettingError(f"runtime: {name!r} is not known. {suggestion(str(name), NAMES)}")
     runtime: Runtime[Any, Any] = importlib.import_module(f"{__name__}.{package}").RUNTIME

@@ -85,6 +85,10 @@ class Runtime(ABC, Generic[Network, RuntimeOptions]):
         """`search_replays` for jobs like the one that gave `replay`, where their cost varies."""
         return self.search_replays
 
+    def more_options(self, model: Model[Network]) -> Sequence[str]:
+        """Names that this model takes beside the runtime's own options."""
+        return ()
+
     def rewrite(self, model: Model[Network], settings: Settings[RuntimeOptions], target: Path) -> Mapping[Path, bytes]:
         """The model's files with `settings` written in and nothing else touched, the main one at `target`.
 

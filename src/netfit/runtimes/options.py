@@ -55,7 +55,7 @@ class Options:
 
 
 def _declared(options: type[Options]) -> dict[str, Field[Any]]:
-    return {each.metadata["name"] or each.name: each for each in fields(options)}
+    return {each.metadata["name"] or each.name: each for each in fields(options) if each.metadata}
 
 
 def flag(value: Any, name: str) -> bool:

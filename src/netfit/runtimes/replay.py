@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from netfit.bounds import Bounded
+from netfit.formats import Mode
 from netfit.memory import Timeline, Trace
 from netfit.shapes import Shape
 
@@ -63,5 +64,7 @@ class Replay:
     """Options that change nothing for this job, each with the reason as a phrase."""
     reads_free_memory: bool = False
     """The program asked how much memory it has. Otherwise a dear replay is judged against any budget, not redone."""
+    mode: Mode | None = None
+    """What the program turned out to do, where that is not a setting."""
     failure: str = ""
     """The error that stopped the program early, if not for lack of memory. Say in `unknown` what went unseen."""

@@ -46,6 +46,7 @@ factories: Callable[[], set[Any]] = _find("torch.utils._device:_device_construct
 """The functions that follow `torch.set_default_device`. The first call fixes the set."""
 _is_meta = TensorBase.is_meta.__get__
 _without_overrides = _find("torch:_C.DisableTorchFunction")
+_function_modes = _find("torch.overrides:_get_current_function_mode_stack")
 _DEFAULTS = _find("torch.utils._device")
 
 
@@ -61,7 +62,8 @@ def id_of_storage(storage: torch.UntypedStorage) -> int:
 
 def default_device() -> torch.device | None:
     """What `with torch.device(...)` or `torch.set_default_device` has chosen."""
-    device: torch.device | None = _DEFAULTS.CURRENT_DEVICE
+    modes = (mode for mode in reversed(_function_modes()) if isinstance(mode, _DEFAULTS.DeviceContext))
+    device: torch.device | None = next((mode.device for mode in modes), _DEFAULTS.CURRENT_DEVICE)
     return device
 
 

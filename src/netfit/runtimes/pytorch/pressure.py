@@ -10,7 +10,7 @@ from netfit.bounds import Bounded
 from netfit.memory import Buffer, Timeline, Trace
 from netfit.memory.cuda_cache import SEGMENT_STEP, CachedBlock, CacheFullError, CudaCache, CudaCacheConfig
 from netfit.memory.trace import Alloc, EmptyCache, Event
-from netfit.runtimes.pytorch.kernels.roles import KernelRole
+from netfit.runtimes.pytorch.kernel_roles import KernelRole
 
 _SEARCH_PARTS = 256
 """The search for the least capacity stops within this fraction of it, or one segment step."""

@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from netfit.devices import Device
+from netfit.devices.context import Stack, context_cost
 from netfit.memory import Category, Phase, Trace
-from netfit.runtimes import Layer
-from netfit.runtimes.pytorch.pressure import Capacities, find_capacities
+from netfit.memory.cuda_cache import CudaCacheConfig
+from netfit.memory.trace import Alloc
+from netfit.runtimes import Layer, Replay
+from netfit.runtimes.pytorch.pressure import Capacities, find_capacities, least_needed
 from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.shapes import Shape
+
+_EXACT = ("weights, gradients and optimizer state", "the size and lifetime of each tensor")
+_MODELLED_ON_GPU = ("the CUDA context", "CUDA's choice of kernels", "cuDNN workspaces", "the allocator's cache")
+_MODELLED_ON_CPU = ("PyTorch's own code and data", "convolution scratch", "holes in the heap")
+
+_GPU_TOLERANCE = (0.05, 0.05)
+"""Other versions of PyTorch and cuDNN order some allocations differently, and so cut the cache differently."""
+_CPU_TOLERANCE = (0.15, 0.25)
+"""One program's resident size varies by this much from run to run."""
 
 
 @dataclass(slots=True)
@@ -37,7 +51,7 @@ class Visit:
 @dataclass(frozen=True)
 class Recording:
     trace: Trace
-    """On a GPU the context in it is a stand-in: see `resident.with_context`."""
+    """On a GPU the context in it is a stand-in: see `as_replay`."""
     layers: Sequence[Layer]
     visits: Sequence[Visit]
     """Every submodule, including those that are not among the layers."""
@@ -52,6 +66,15 @@ class Recording:
     def capacities(self) -> Capacities:
         """Of the CUDA cache. They take a search, which every card that shares the recording is spared."""
         return find_capacities(self.trace)
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether its tensors come from CUDA's caching allocator."""
+        return isinstance(self.trace.pool.allocator, CudaCacheConfig)
+
+    @property
+    def has_tensors(self) -> bool:
+        return any(each.category is not Category.OVERHEAD for each in self.trace.buffers)
 
     @property
     def kept_bytes(self) -> int:
@@ -71,3 +94,29 @@ def number_layers(visits: Sequence[Visit], trace: Trace, batch: int) -> list[Lay
         buffer.layer = positions.get(buffer.layer)
     rows = (visits[layer] for layer in kept)
     return [Layer(row.name or row.kind, row.kind, row.shape, row.parameters, row.flops // batch) for row in rows]
+
+
+def as_replay(recording: Recording, device: Device) -> Replay:
+    """What a recording means on one device."""
+    on_gpu = device.is_gpu
+    return Replay(
+        _with_context(recording.trace, device) if on_gpu else recording.trace,
+        recording.layers,
+        sum(layer.parameters for layer in recording.layers),
+        exact=_EXACT,
+        modelled=_MODELLED_ON_GPU if on_gpu else _MODELLED_ON_CPU,
+        warnings=recording.assumptions,
+        tolerance=_GPU_TOLERANCE if on_gpu else _CPU_TOLERANCE,
+        least=(lambda timeline: least_needed(recording.capacities, timeline)) if on_gpu else None,
+        reads_free_memory=recording.is_for_one_card,
+    )
+
+
+def _with_context(trace: Trace, card: Device) -> Trace:
+    """A GPU's trace with one card's context in it. The other buffers are shared."""
+    cost, own = context_cost(card, Stack.PYTORCH), copy.copy(trace)
+    context = replace(trace.baseline[0], size=cost.likely, low=cost.low, high=cost.high)
+    own.events, own.buffers = [Alloc(context), *trace.events[1:]], [context, *trace.buffers[1:]]
+    own.baseline = [context, *trace.baseline[1:]]
+    own.live_bytes += cost.likely
+    return own

@@ -6,21 +6,17 @@ one thread of an AMD EPYC. `benchmarks.pytorch_cpu` compares them with real runs
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 from torch import nn
 
 from netfit.bounds import Bounded
 from netfit.devices import Device
-from netfit.devices.context import Stack, context_cost
 from netfit.memory import HOST, HOST_OUTSIDE, MAIN, OUTSIDE, Category, Pool, Trace
 from netfit.memory.cuda_cache import CUDA_CACHE, CudaCacheConfig
 from netfit.memory.heap import MeanHeap, PinOdds
-from netfit.memory.trace import Alloc
 from netfit.units import MIB
 
 # The interpreter and torch. The likely figure includes torch._dynamo, which optimizers and model libraries import.
@@ -39,24 +35,15 @@ _HEAP = Pool(MeanHeap(PinOdds(1 / 8, 1 / 8)))
 """The odds were fitted to the resident peaks of torchvision's networks, in inference and in training."""
 
 
-def new_trace(device: Device, allocator: CudaCacheConfig | None = None) -> Trace:
+def new_trace(device: Device, allocator: CudaCacheConfig | None = None, *, with_host: bool = True) -> Trace:
     trace = Trace(_HEAP if not device.is_gpu else Pool(allocator) if allocator else CUDA_CACHE)
     if device.is_gpu:
         trace.add_baseline(0, "CUDA context")
-        trace.add_baseline(_CUDA_BUILD, "Python and PyTorch", HOST_OUTSIDE)
+        if with_host:
+            trace.add_baseline(_CUDA_BUILD, "Python and PyTorch", HOST_OUTSIDE)
     else:
         trace.add_baseline(_CUDA_BUILD if torch.version.cuda else _CPU_BUILD, "Python and PyTorch")
     return trace
-
-
-def with_context(trace: Trace, card: Device) -> Trace:
-    """A GPU's trace with one card's context in it. The other buffers are shared."""
-    cost, own = context_cost(card, Stack.PYTORCH), copy.copy(trace)
-    context = replace(trace.baseline[0], size=cost.likely, low=cost.low, high=cost.high)
-    own.events, own.buffers = [Alloc(context), *trace.events[1:]], [context, *trace.buffers[1:]]
-    own.baseline = [context, *trace.baseline[1:]]
-    own.live_bytes += cost.likely
-    return own
 
 
 def weights_pool(device: Device) -> Pool | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from netfit.devices.context import Stack
@@ -16,19 +17,10 @@ from netfit.runtimes.pytorch.loop import OPTIMIZERS
 from netfit.runtimes.pytorch.options import PyTorchOptions, PyTorchSettings
 from netfit.runtimes.pytorch.pressure import find_capacities, least_needed
 from netfit.runtimes.pytorch.real import PyTorchRun
+from netfit.runtimes.pytorch.recording import as_replay
 from netfit.runtimes.pytorch.recordings import recording_of
-from netfit.runtimes.pytorch.resident import with_context
 from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.runtimes.pytorch.settings import resolve
-
-_EXACT = ("weights, gradients and optimizer state", "the size and lifetime of each tensor")
-_MODELLED_ON_GPU = ("the CUDA context", "CUDA's choice of kernels", "cuDNN workspaces", "the allocator's cache")
-_MODELLED_ON_CPU = ("PyTorch's own code and data", "convolution scratch", "holes in the heap")
-
-_GPU_TOLERANCE = (0.05, 0.05)
-"""Other versions of PyTorch and cuDNN order some allocations differently, and so cut the cache differently."""
-_CPU_TOLERANCE = (0.15, 0.25)
-"""One program's resident size varies by this much from run to run."""
 
 
 class PyTorch(Runtime[Network, PyTorchOptions]):
@@ -51,19 +43,8 @@ class PyTorch(Runtime[Network, PyTorchOptions]):
         return serving.served(one, settings, lambda timeline: least_needed(find_capacities(timeline.trace), timeline))
 
     def _one_request(self, model: Model[Network], settings: PyTorchSettings) -> Replay:
-        recording, on_gpu = recording_of(model.network, settings), settings.device.is_gpu
-        return Replay(
-            with_context(recording.trace, settings.device) if on_gpu else recording.trace,
-            recording.layers,
-            sum(layer.parameters for layer in recording.layers),
-            exact=_EXACT,
-            modelled=_MODELLED_ON_GPU if on_gpu else _MODELLED_ON_CPU,
-            warnings=recording.assumptions,
-            tolerance=_GPU_TOLERANCE if on_gpu else _CPU_TOLERANCE,
-            least=(lambda timeline: least_needed(recording.capacities, timeline)) if on_gpu else None,
-            explain=partial(findings, recording, settings),
-            reads_free_memory=recording.is_for_one_card,
-        )
+        recording = recording_of(model.network, settings)
+        return replace(as_replay(recording, settings.device), explain=partial(findings, recording, settings))
 
     def knobs(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Knob]:
         return [*knobs(model.network, serving.alone(settings)), *serving.knobs(settings)]

@@ -13,7 +13,7 @@ from netfit.bounds import Bounded
 from netfit.devices import Device
 from netfit.devices.cudnn.sizes import generation
 from netfit.formats.pytorch.internals import suggest_memory_format
-from netfit.runtimes.pytorch.kernels.roles import KernelRole
+from netfit.runtimes.pytorch.kernel_roles import KernelRole
 
 Release: TypeAlias = tuple[int, int]
 """PyTorch's major and minor version."""

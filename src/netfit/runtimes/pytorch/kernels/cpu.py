@@ -11,10 +11,10 @@ import math
 import torch
 from torch import Tensor
 
+from netfit.runtimes.pytorch.kernel_roles import KernelRole
 from netfit.runtimes.pytorch.kernels import common
 from netfit.runtimes.pytorch.kernels.call import Call, Rule
 from netfit.runtimes.pytorch.kernels.convolution import Operands
-from netfit.runtimes.pytorch.kernels.roles import KernelRole
 from netfit.units import round_up
 
 REORDERED, COLUMNS = KernelRole.REORDERED, KernelRole.COLUMNS

@@ -14,10 +14,10 @@ from torch import Tensor
 from netfit.bounds import Bounded
 from netfit.devices import cudnn
 from netfit.devices.cudnn import Direction
+from netfit.runtimes.pytorch.kernel_roles import KernelRole
 from netfit.runtimes.pytorch.kernels import common
 from netfit.runtimes.pytorch.kernels.call import Call, Rule, layout_of
 from netfit.runtimes.pytorch.kernels.convolution import Operands
-from netfit.runtimes.pytorch.kernels.roles import KernelRole
 from netfit.units import round_up
 
 _ACCUMULATOR = KernelRole.ATTENTION_ACCUMULATOR

@@ -5,18 +5,22 @@ A driver is what runs inside: the built-in loop, or a user's script. None of thi
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import torch
 
 from netfit.devices import Device
+from netfit.memory import Pool
 from netfit.memory.cuda_cache import CudaCacheConfig
+from netfit.memory.trace import EmptyCache
 from netfit.runtimes.pytorch import resident
 from netfit.runtimes.pytorch.kernels.call import KernelTarget
 from netfit.runtimes.pytorch.pretend.cuda import PretendCard, hide_cards
 from netfit.runtimes.pytorch.pretend.patches import Patches
 from netfit.runtimes.pytorch.pretend.tensors import TracedTensors
-from netfit.runtimes.pytorch.tracing.choices import choosing_for
+from netfit.runtimes.pytorch.tracing.choices import choosing_for, clear_autocast_cache
 from netfit.runtimes.pytorch.tracing.placement import DEVICES
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 from netfit.runtimes.pytorch.tracing.sites import Sites
@@ -34,7 +38,7 @@ class PretendDevice:
         real_floats: int = 0,
         sites: Sites | None = None,
     ) -> None:
-        self.trace = resident.new_trace(card, allocator)
+        self.trace = resident.new_trace(card, allocator, with_host=sites is None)
         self.recorder = Recorder(self.trace, KernelTarget(card, threads), real_floats, sites)
         self.tensors = TracedTensors(self.recorder)
         self.device = DEVICES[self.recorder.ledger.home]
@@ -47,6 +51,19 @@ class PretendDevice:
         """Whether the code asked about the card, so that its trace holds for no other."""
         return bool(self._card and self._card.memory.was_sized)
 
+    @contextmanager
+    def in_this_thread(self) -> Iterator[None]:
+        """The thread that enters the device is inside it. Another comes in with this."""
+        with self.recorder, choosing_for(self.recorder):
+            yield
+
+    def use_allocator(self, config: CudaCacheConfig) -> None:
+        """Give the whole trace other settings of the caching allocator, which no program's choices depend on."""
+        trace, old, new = self.trace, self.trace.pool, Pool(config)
+        for buffer in trace.buffers:
+            buffer.pool = new if buffer.pool is old else buffer.pool
+        trace.pool, trace.events = new, [EmptyCache(new) if type(e) is EmptyCache else e for e in trace.events]
+
     def __enter__(self) -> Self:
         with self.patches as patches:
             self.tensors.install(patches)
@@ -56,8 +73,8 @@ class PretendDevice:
                 hide_cards(patches)
             # Attention's rules stand for the fast path, whose fused operators the meta device lacks.
             patches.answer(torch.backends.mha, {"get_fastpath_enabled": lambda: False})
-            patches.enter_context(self.recorder)
-            patches.enter_context(choosing_for(self.recorder))
+            patches.wrap(torch, "clear_autocast_cache", clear_autocast_cache)
+            patches.enter_context(self.in_this_thread())
             patches.callback(self.recorder.ledger.close)
             self.patches = patches.pop_all()
         return self

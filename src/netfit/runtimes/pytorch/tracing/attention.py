@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from netfit.runtimes.pytorch.kernels.roles import KernelRole
+from netfit.runtimes.pytorch.kernel_roles import KernelRole
 from netfit.runtimes.pytorch.kernels.sdpa import CUDNN, EFFICIENT, MATH, SHARED_HEADS_SINCE, Attention, choose_backend
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 

@@ -7,11 +7,9 @@ read from PyTorch's own switches.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -120,17 +118,8 @@ class Autocast:
                 self._weights[value] = value.to(dtype)
         return self._weights[value]
 
-    @contextmanager
-    def clearing_with_pytorchs(self) -> Iterator[None]:
-        """Drop the narrow copies of weights whenever PyTorch drops its own."""
-        clear = torch.clear_autocast_cache
-
-        def clear_both() -> None:
-            self._weights.clear()
-            clear()
-
-        with mock.patch.object(torch, "clear_autocast_cache", clear_both):
-            yield
+    def clear(self) -> None:
+        self._weights.clear()
 
     def _eligible(self, value: Any) -> bool:
         is_float = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64

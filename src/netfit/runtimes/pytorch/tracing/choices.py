@@ -98,13 +98,19 @@ def _registered() -> tuple[Any, ...]:
     return others, aten, vision
 
 
+def clear_autocast_cache(original: Callable[[], None]) -> None:
+    """Drop the narrow copies of weights whenever PyTorch drops its own."""
+    _active.autocast.clear()
+    original()
+
+
 @contextmanager
 def choosing_for(recorder: Recorder) -> Iterator[None]:
     """In this thread, make the choices of the recorder's device."""
     _registered()
     _active.recorder, _active.autocast = recorder, autocast.Autocast(recorder.device.is_gpu)
     try:
-        with _active.autocast.clearing_with_pytorchs(), dispatching_everything():
+        with dispatching_everything():
             yield
     finally:
         del _active.recorder, _active.autocast

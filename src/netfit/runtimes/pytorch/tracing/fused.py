@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from netfit.bounds import Bounded
-from netfit.runtimes.pytorch.kernels.roles import KernelRole
+from netfit.runtimes.pytorch.kernel_roles import KernelRole
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 
 LSTM, GRU, PLAIN = 4, 3, 1

@@ -60,6 +60,7 @@ class Ledger:
     def __init__(self, trace: Trace, home: Place, weights_pool: Pool | None) -> None:
         self.trace, self.home, self.weights_pool = trace, home, weights_pool
         self.entries: dict[int, Entry] = {}
+        self._followers: dict[Buffer, list[Buffer]] = {}
         self._sum: tuple[Entry, int, int, Origin] | None = None
 
     def entry(self, tensor: Tensor) -> Entry | None:
@@ -91,7 +92,11 @@ class Ledger:
         if size and entry.place is self.home:
             entry.buffer = self.allocate(size, origin, label)
         if old:
-            self.trace.free(old)
+            self._free(old)
+
+    def free_with(self, leader: Buffer, follower: Buffer) -> None:
+        """Tie the life of a buffer that stands for no tensor to that of another."""
+        self._followers.setdefault(leader, []).append(follower)
 
     def allocate(self, size: int | Bounded, origin: Origin, label: Role | str) -> Buffer:
         pool = self.weights_pool if origin.category is Category.WEIGHTS else None
@@ -138,4 +143,9 @@ class Ledger:
             return
         self.settle()
         if entry.buffer:
-            self.trace.free(entry.buffer)
+            self._free(entry.buffer)
+
+    def _free(self, buffer: Buffer) -> None:
+        self.trace.free(buffer)
+        for follower in self._followers.pop(buffer, ()):
+            self._free(follower)

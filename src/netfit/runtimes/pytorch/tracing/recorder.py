@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from netfit.devices.context import cublas_workspace
 from netfit.formats.pytorch.internals import DeviceInterceptor, current_node, is_traced
 from netfit.formats.pytorch.weightless import HOST, META, map_tensors, on_meta
 from netfit.memory import Buffer, Category, Role, Trace
+from netfit.memory.cuda_settings import cublas_workspace_in
 from netfit.runtimes.pytorch.feeding import tensors_in
 from netfit.runtimes.pytorch.kernels import KernelPlan, Layout, plan_call, plan_result
 from netfit.runtimes.pytorch.kernels.call import Action, KernelTarget
@@ -59,7 +60,8 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
         self.stream = 0
         self.generator = torch.Generator().manual_seed(0)
         """Stands for the card's."""
-        self.blas_bytes = cublas_workspace(self.device) if self.device.is_gpu else 0
+        self.environment: Mapping[str, str] = {}
+        """The variables that the traced program has."""
         self.first_backward: int | None = None
         """The moment at which the first backward pass begins."""
         self._blas: set[tuple[bool, int]] = set()
@@ -95,11 +97,11 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
     def use_blas(self) -> None:
         """cuBLAS has a workspace for each thread and stream; autograd has its own thread (CublasHandlePool.cpp)."""
         user = current_node() is not None, self.stream
-        if self.blas_bytes and user not in self._blas:
+        if self.device.is_gpu and user not in self._blas:
             self._blas.add(user)
-            self.ledger.allocate(
-                self.blas_bytes, self.origin()._replace(category=Category.WORKSPACE, layer=None), _BLAS
-            )
+            asked = cublas_workspace_in(self.environment)
+            size = cublas_workspace(self.device) if asked is None else asked
+            self.ledger.allocate(size, self.origin()._replace(category=Category.WORKSPACE, layer=None), _BLAS)
 
     def read(self, tensor: Tensor) -> Tensor:
         """Real values for Python. Call it where the recorder does not intercept."""

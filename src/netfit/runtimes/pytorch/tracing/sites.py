@@ -6,6 +6,7 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -33,6 +34,12 @@ def is_users(file: str) -> bool:
 def is_models(file: str) -> bool:
     """Whether a file is the user's, or of a library above PyTorch."""
     return is_users(file) or (file.startswith(_PACKAGES) and not file.startswith((_NETFIT, _PYTORCH)))
+
+
+def is_called_by_user() -> bool:
+    """Whether the nearest caller outside netfit is the user's own code."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    return is_users(next((file for file in files if not is_netfits(file)), "<none>"))
 
 
 def model_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:

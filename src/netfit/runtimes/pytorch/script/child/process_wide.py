@@ -1,0 +1,80 @@
+"""Stand-ins that only a process of the script's own can have: data loaders, threads, and the build of PyTorch."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from netfit.runtimes.pytorch.pretend import PretendDevice
+from netfit.runtimes.pytorch.script.child.loops import Loops
+from netfit.runtimes.pytorch.tracing.sites import is_called_by_user
+
+_CUDA_VERSION = "12.8"
+"""What a build without CUDA claims. Libraries only test that there is one, and that it is recent."""
+
+
+def stand_in_process_wide(pretend: PretendDevice, loops: Loops) -> None:
+    patches, recorder = pretend.patches, pretend.recorder
+
+    def batches(original: Any, loader: DataLoader[Any]) -> Any:
+        """Workers and pinning are the host's affair, and traced tensors cannot cross between processes."""
+        plain = copy.copy(loader)
+        vars(plain).update(num_workers=0, pin_memory=False, persistent_workers=False, timeout=0, prefetch_factor=None)
+        try:
+            length = len(loader)
+        except (TypeError, NotImplementedError):
+            length = None
+        return loops.batches(original(plain), length)
+
+    def start(original: Any, thread: threading.Thread) -> Any:
+        run = thread.run
+
+        def run_inside() -> None:
+            with pretend.in_this_thread():
+                run()
+
+        thread.run = run_inside  # type: ignore[method-assign]
+        return original(thread)
+
+    def set_threads(count: int) -> None:
+        recorder.target = recorder.target._replace(threads=count)
+
+    def compile_nothing(model: Any = None, **_settings: Any) -> Any:
+        if isinstance(model, torch.nn.Module) or is_called_by_user():
+            recorder.assumptions.note("torch.compile at {} is traced as eager code. Compiled, it often needs less.")
+        return (lambda function: function) if model is None else model
+
+    patches.wrap(DataLoader, "__iter__", batches)
+    patches.wrap(threading.Thread, "start", start)
+    patches.answer(torch, {"set_num_threads": set_threads, "get_num_threads": lambda: recorder.target.threads})
+    patches.answer(torch, {"compile": compile_nothing})
+    patches.answer(torch.multiprocessing, {"spawn": _spawn, "start_processes": _spawn})
+    if recorder.device.is_gpu and torch.version.cuda is None:
+        patches.replace(torch.version, "cuda", _CUDA_VERSION)
+        patches.replace(torch, "device", _Device)
+
+
+def _spawn(function: Any, args: Any = (), nprocs: int = 1, *_rest: Any, **_kwargs: Any) -> None:
+    if nprocs != 1:
+        raise NotImplementedError("netfit's fake CUDA card follows one process; start the ranks with torchrun")
+    function(0, *args)
+
+
+_DEVICE = torch.device
+
+
+class _AnyDevice(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, _DEVICE)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_number = len(args) == 1 and type(args[0]) is int and not kwargs
+        return _DEVICE("cuda", args[0]) if is_number else _DEVICE(*args, **kwargs)
+
+
+class _Device(metaclass=_AnyDevice):
+    """`torch.device`, which in a build without CUDA does not take a bare number for a card."""

@@ -1,0 +1,137 @@
+"""Long loops are cut short, and what the skipped steps would do is not lost."""
+
+import re
+
+import pytest
+
+from netfit.units import MIB
+from tests.pytorch.networks import requested
+
+TRAINING = """
+model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512)).to(device)
+optimizer = torch.optim.Adam(model.parameters())
+def batch(rows=512):
+    return torch.rand(rows, 512, device=device)
+def train(rows=512):
+    optimizer.zero_grad()
+    model(batch(rows)).sum().backward()
+    optimizer.step()
+"""
+"""It ends on line 11."""
+
+
+def finding(answer, name):
+    return next(each for each in answer.findings if each.id == name)
+
+
+def test_what_follows_a_long_training_is_reached(script):
+    answer = script(f"""{TRAINING}
+for epoch in range(300):
+    for step in range(40_000):
+        train()
+with torch.no_grad():
+    model.eval()(batch(100_000))
+""")
+    assert requested(answer) > 3 * 100_000 * 512 * 4
+    assert len(answer.timeline.trace.events) < 20_000
+    assert [re.search(r"of ([\d,]+),", each)[1] for each in answer.caveats] == ["40,000", "300"]
+    assert f"{script.name}:17" in finding(answer, "evaluation-peak").message
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for step in range(10**6):\n    train()\n    if step % 5000 == 0 and step: batch(10**5)",
+        "for step, _ in enumerate(range(10**6)):\n    train()\n    if (step + 1) % 5000: continue\n    batch(10**5)",
+        "step = 0\nwhile True:\n    train()\n    step += 1\n    if not step % 5000: batch(10**5)",
+        "for epoch in range(10**6):\n    train()\n    if epoch > 5000: batch(10**5)",
+    ],
+    ids=["periodic", "continue", "while", "late"],
+)
+def test_what_happens_only_now_and_then_is_seen(script, loop):
+    answer = script(TRAINING + loop)
+    assert requested(answer) > 10**5 * 512 * 4
+    assert not answer.lower_bound
+
+
+def test_accumulation_reaches_the_optimizers_step(script):
+    answer = script(f"""{TRAINING}
+for step in range(10**6):
+    model(batch()).sum().backward()
+    if (step + 1) % 1000 == 0:
+        optimizer.step()
+assert optimizer.state
+""")
+    assert not answer.lower_bound
+
+
+@pytest.mark.parametrize(
+    ("keeping", "name"),
+    [
+        ("kept.append(model(batch()).sum())", "kept-graph"),
+        ("kept.append(model(batch()).detach())", "leak"),
+        ("kept = [torch.cat([*kept, model(batch()).detach()])]", "leak"),
+    ],
+)
+def test_a_leak_is_carried_to_the_loops_end(script, keeping, name):
+    source = f"{TRAINING}kept = []\nfor step in range(1500):\n    {keeping}"
+    whole, cut = script(source, options={"whole_loops": True}), script(source, budget="1GiB")
+    assert any("cut short" in each for each in cut.caveats)
+    assert requested(cut) == pytest.approx(requested(whole), rel=0.01)
+    message = finding(cut, name).message
+    assert f"{script.name}:14" in message
+    full = int(re.search(r"step ([\d,]+) of 1,500", message)[1].replace(",", ""))
+    room = 1024 * MIB - whole.timeline.baseline_bytes
+    assert full == pytest.approx(1500 * room / requested(whole), rel=0.05)
+
+
+def test_a_leak_in_a_loop_of_unknown_length_is_a_lower_bound(script):
+    answer = script(f"{TRAINING}kept = []\nwhile True:\n    kept.append(model(batch()).sum())")
+    assert answer.verdict == "unknown"
+    assert "Memory runs out at about step" in finding(answer, "kept-graph").message
+
+
+def test_the_longest_batch_is_sought_and_run(script):
+    answer = script(f"""{TRAINING}
+rows = [torch.ones(9000 if index == 900 else 100 + index % 7, 512) for index in range(1000)]
+for each in torch.utils.data.DataLoader(rows, None):
+    train(len(each))
+""")
+    assert 9000 * 512 * 4 in {buffer.size for buffer in answer.timeline.buffers}
+    assert "between 100x512 and 9000x512" in answer.caveats[0]
+
+
+def test_loops_that_build_or_belong_to_a_model_run_whole(script):
+    script.passes("""
+        class Recurrent(nn.Linear):
+            def forward(self, x):
+                for self.step in range(3000):
+                    x = super().forward(x)
+                return x
+        layers = []
+        for _ in range(300):
+            layers.append(nn.Linear(2, 2).cuda())
+        model = Recurrent(2, 2).cuda()
+        with torch.no_grad():
+            model(torch.ones(2).cuda())
+        assert (len(layers), model.step) == (300, 2999)
+    """)
+
+
+def test_the_usual_mistakes_are_named_with_their_lines(script):
+    forgot = script(f"{TRAINING}train()\nmodel.eval()(batch(9000))")
+    assert f"{script.name}:13" in finding(forgot, "missing-no-grad").message
+    kept = script(
+        f"{TRAINING}for _ in range(3):\n    y = model(batch(9000))\n    y.sum().backward()\n    optimizer.step()"
+        "\nbatch(60_000)"
+    )
+    assert finding(kept, "kept-output").bytes == 9000 * 512 * 4
+    assert "missing-no-grad" not in {each.id for each in kept.findings}
+
+
+def test_the_peak_is_split_by_line_and_the_line_that_runs_out_is_named(script):
+    answer = script('a = torch.ones(1 << 30, device="cuda")\nb = torch.ones(3 << 30, device="cuda")')
+    lines = [(each["line"], each["bytes"]) for each in answer.to_dict()["lines"]]
+    assert lines == [(f"{script.name}:5", 12 << 30), (f"{script.name}:4", 4 << 30)]
+    assert f"It would run out of memory at {script.name}:5" in str(answer)
+    assert f"{script.name}:5" in answer.to_html()
