@@ -174,8 +174,8 @@ def test_a_sequence_past_the_table_of_positions_is_refused(tmp_path):
 
 
 def test_a_configs_kernels_are_not_fetched_and_its_quantization_is_named(tmp_path):
-    plain = netfit.estimate(hugging_face(tmp_path, "llama", "LlamaForCausalLM", **TINY))
-    extras = {"attn_implementation": "flash_attention_2", "quantization_config": {"quant_method": "gptq", "bits": 4}}
+    plain = netfit.estimate(hugging_face(tmp_path, "llama", "LlamaForCausalLM", **TINY, dtype="bfloat16"))
+    extras = {"attn_implementation": "flash_attention_2", "quantization_config": {"quant_method": "aqlm", "bits": 4}}
     answer = netfit.estimate(hugging_face(tmp_path, "llama", "LlamaForCausalLM", **TINY, **extras))
     assert requested(answer) == requested(plain)
     assert "quantized" in answer.warnings[0]
@@ -215,14 +215,14 @@ def test_broken_configs(tmp_path):
         netfit.estimate(model)
     for text in ("", "[]", "{}", "<html>", '{"model_type": "bert", "hidden_size": -1}'):
         (tmp_path / "config.json").write_text(text)
-        with pytest.raises(netfit.NetfitError, match=r"no usable config|could not be built"):
+        with pytest.raises(netfit.NetfitError, match=r"no usable config|could not be built|not a JSON object"):
             netfit.estimate(model)
 
 
 def test_a_configs_own_code_is_never_run(tmp_path):
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     model = hugging_face(tmp_path, "custom", "Custom", auto_map={"AutoConfig": "custom.Config"})
-    with pytest.raises(netfit.NetfitError, match="part of transformers"):
+    with pytest.raises(netfit.NetfitError, match="needs its own code"):
         netfit.estimate(model)
     assert not (tmp_path / "ran").exists()
 

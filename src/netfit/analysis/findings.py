@@ -18,6 +18,7 @@ _NOTABLE = 0.1
 _ADVICE = {
     Category.WEIGHTS: "A smaller batch or input will not shrink them; it takes a smaller model or a narrower type.",
     Category.ACTIVATIONS: "They grow with the batch and the input size.",
+    Category.KV_CACHE: "It grows with the batch, the beams and the number of tokens.",
     Category.GRADIENTS: "Those of layer outputs grow with the batch and the input size; those of weights do not.",
     Category.OPTIMIZER: "An optimizer that keeps less state would shrink it.",
 }

@@ -92,6 +92,8 @@ def prepare(source: object, **given: Unpack[JobSettings]) -> Job:
     named, asked = given.get("runtime"), given.get("mode", "infer")
     model, runtime = load_for(source, None if named is None else find_runtime(named), asked)
     mode = _mode(asked, model.default_mode)
+    if mode == "generate" and mode not in runtime.modes:
+        raise SettingError(f"mode: generate is for hf: models, not for {runtime.name}; use --mode infer")
     if mode not in runtime.modes:
         raise SettingError(f"mode: {runtime.name} is modelled for inference only; use --mode infer")
 
@@ -146,7 +148,7 @@ def split_names(given: object) -> tuple[str, ...]:
 
 
 def _mode(asked: str | None, default: Mode) -> Mode:
-    return default if asked is None else choice("infer", "train")(asked, "mode")
+    return default if asked is None else choice("infer", "train", "generate")(asked, "mode")
 
 
 def _device(

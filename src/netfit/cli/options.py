@@ -101,7 +101,7 @@ _DEVICES = "cpu, cuda, opencl, a card from `netfit devices`, local, or a profile
 _device_flag = partial(click.option, "--device", metavar="NAME", shell_complete=_offering(_device_names, files=True))
 
 _SETTINGS = (
-    click.option("--mode", metavar="MODE", help="infer (the default, but for a solver file) or train."),
+    click.option("--mode", metavar="MODE", help="infer (the default, but for a solver file), train or generate."),
     click.option("--batch", metavar="N", help="Samples in a batch. Default: the file's, or 1."),
     input_flag,
     click.option("--precision", metavar="NAME", help="fp32, fp16, bf16, amp or auto."),

@@ -9,7 +9,7 @@ from typing import Generic, Literal, TypeAlias, TypeVar
 
 from netfit.shapes import InputSpec
 
-Mode: TypeAlias = Literal["infer", "train"]
+Mode: TypeAlias = Literal["infer", "train", "generate"]
 
 Network_co = TypeVar("Network_co", covariant=True)
 

@@ -16,6 +16,8 @@ class Category(StrEnum):
 
     WEIGHTS = "weights"
     ACTIVATIONS = "activations"
+    KV_CACHE = "kv_cache"
+    """The keys and values that a language model keeps of the tokens so far."""
     GRADIENTS = "gradients"
     OPTIMIZER = "optimizer"
     WORKSPACE = "workspace"

@@ -12,7 +12,9 @@ from netfit.memory import Category
 from netfit.report.escape import spreadsheet_text
 from netfit.units import format_shape, format_value
 
-_CATEGORY_COLUMNS = [f"{category}_bytes" for category in Category]
+_CATEGORIES = sorted(Category, key=lambda category: category is Category.KV_CACHE)
+"""A column keeps its place from one release to the next, so the newest comes last."""
+_CATEGORY_COLUMNS = [f"{category}_bytes" for category in _CATEGORIES]
 
 
 def layers_csv(estimate: Estimate) -> str:
@@ -25,7 +27,7 @@ def layers_csv(estimate: Estimate) -> str:
             None if layer.shape is None else format_shape(layer.shape),
             layer.parameters,
             layer.flops,
-            *(owned.get(index, {}).get(category, 0) for category in Category),
+            *(owned.get(index, {}).get(category, 0) for category in _CATEGORIES),
         )
         for index, layer in enumerate(estimate.replay.layers)
     )
@@ -45,7 +47,7 @@ def sweep_csv(sweep: Sweep) -> str:
             line and line.fixed_bytes,
             line and line.per_unit_bytes,
             point.peak_bytes,
-            *point.categories.values(),
+            *(point.categories[category] for category in _CATEGORIES),
         )
         for point in sweep.points
     )

@@ -74,7 +74,7 @@ def caveats(estimate: Estimate) -> list[str]:
 
 def subject(estimate: Estimate) -> str:
     job = estimate.job
-    doing = "training" if (estimate.replay.mode or job.settings.mode) == "train" else "inference"
+    doing = {"train": "training", "generate": "generation"}.get(estimate.replay.mode or job.settings.mode, "inference")
     weights = f"{format_count(estimate.replay.parameters)} parameters"
     return f"{job.model.name} ({weights}): {doing} with {job.runtime.name} on {job.settings.device.name}"
 

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from netfit.errors import SettingError, suggestion
 from netfit.formats.pytorch.internals import submodules
+from netfit.runtimes.pytorch.language.options import EVERY_BLOCK
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -26,9 +27,14 @@ def checkpoint_blocks(module: Module, blocks: Iterable[str]) -> Module:
 
     A block is a name from `named_modules`, such as `layer1.0`, or a run of an `nn.Sequential`'s children by position,
     such as `features.0-4`. Outputs, gradients, batch norm's running statistics and `state_dict` stay as they were.
+    `all` is every block of a Transformers model, through its own `gradient_checkpointing_enable`.
     A Transformers model stops filling its key-value cache, which a recomputed block would add to twice.
     """
-    found = [find_block(module, name) for name in ([blocks] if isinstance(blocks, str) else blocks)]
+    names = (blocks,) if isinstance(blocks, str) else tuple(blocks)
+    found = check_blocks(module, names)
+    if names and not found:
+        model: Any = module
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     for owner, run in found:
         if run is not None:
             if not isinstance(owner.forward, _InRuns):
@@ -36,11 +42,23 @@ def checkpoint_blocks(module: Module, blocks: Iterable[str]) -> Module:
             owner.forward.runs[run.start] = run.stop
         elif not isinstance(owner.forward, _Recomputed):
             owner.forward = _Recomputed(owner)
-    for each in module.modules() if found else ():
+    for each in module.modules() if names else ():
         config = getattr(each, "config", None)
         if config is not None and getattr(config, "use_cache", False):
             config.use_cache = False
     return module
+
+
+def check_blocks(module: nn.Module, names: tuple[str, ...]) -> list[tuple[nn.Module, range | None]]:
+    """What `find_block` gives for each name; nothing for `all`."""
+    if names != EVERY_BLOCK or names[0] in submodules(module):
+        return [find_block(module, name) for name in names]
+    if not getattr(module, "supports_gradient_checkpointing", False):
+        raise SettingError(
+            "checkpoint: `all` is for a Transformers model that has gradient checkpointing; "
+            "name the blocks, or let `netfit fit` choose them"
+        )
+    return []
 
 
 def find_block(module: nn.Module, name: str) -> tuple[nn.Module, range | None]:

@@ -9,13 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from netfit.errors import SettingError
+from netfit.errors import SettingError, require
 from netfit.formats.pytorch import Network
+from netfit.formats.pytorch.internals import is_traced
 from netfit.runtimes.pytorch.checkpointing import checkpoint_blocks
 from netfit.runtimes.pytorch.feeding import Objective, given, make_feed
+from netfit.runtimes.pytorch.language.adamw8bit import AdamW8bit
+from netfit.runtimes.pytorch.language.generating import generate
 from netfit.runtimes.pytorch.options import PyTorchSettings
 
-OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop", "adagrad": "Adagrad"}
+OPTIMIZERS = {
+    "sgd": "SGD",
+    "adam": "Adam",
+    "adamw": "AdamW",
+    "rmsprop": "RMSprop",
+    "adagrad": "Adagrad",
+    "adafactor": "Adafactor",
+}
 """Each one's class in `torch.optim`."""
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -48,6 +58,8 @@ class Loop:
         for name in settings.options.freeze or ():
             module.get_submodule(name).requires_grad_(False)
         self.feed = make_feed(network, module, settings, own_dtype(module), device)
+        if settings.mode == "generate" and settings.options.example is None:
+            self.feed.kwargs.pop("decoder_input_ids", None)
         self.objective = Objective(settings, own_dtype(module), device)
         self.own_step: Callable[..., Any] | None = given(settings.options.step, "step")
         self.optimizer: torch.optim.Optimizer | None = None
@@ -65,9 +77,12 @@ class Loop:
         if self.settings.optimizer in OPTIMIZERS:
             kind = getattr(torch.optim, OPTIMIZERS[self.settings.optimizer])
             self.optimizer = kind(trained, lr=_LEARNING_RATE, **optimizer_keywords(self.settings))
+        elif self.settings.optimizer == "adamw8bit":
+            kind = AdamW8bit if is_traced(trained[0]) else require("bitsandbytes", "all", "adamw8bit").optim.AdamW8bit
+            self.optimizer = kind(trained, lr=_LEARNING_RATE)
 
     def step(self) -> None:
-        """One forward pass, or one whole training step."""
+        """One forward pass, one whole training step or one whole generation."""
         with torch.set_grad_enabled(self.settings.training):
             if self.own_step:
                 args = self.feed.args
@@ -75,6 +90,8 @@ class Loop:
                 self._keep(self.own_step(self.module, inputs, self.optimizer))
             elif self.settings.training:
                 self._train()
+            elif self.settings.mode == "generate":
+                generate(self.module, self.feed.kwargs, self.settings)
             else:
                 with self._precision():
                     self._forward()

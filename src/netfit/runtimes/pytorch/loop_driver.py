@@ -13,9 +13,13 @@ from netfit.errors import NetfitError, SettingError
 from netfit.formats.pytorch import Network
 from netfit.formats.pytorch.network import isolated_globals, summary
 from netfit.formats.pytorch.weightless import copy_with
-from netfit.memory import Category, Phase
+from netfit.memory import Category, Phase, Trace
+from netfit.memory.cuda_settings import parse_cache_config
 from netfit.runtimes.pytorch import resident
 from netfit.runtimes.pytorch.feeding import tensors_in
+from netfit.runtimes.pytorch.language.generating import trace_generation
+from netfit.runtimes.pytorch.language.loading import as_loaded
+from netfit.runtimes.pytorch.language.quantized import from_pretrained
 from netfit.runtimes.pytorch.loop import Loop, converted_dtype
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.pretend import PretendDevice
@@ -34,17 +38,19 @@ _MOST_PASSES = 2
 def record(network: Network, settings: PyTorchSettings) -> Recording:
     """Load the model, and take two steps."""
     options = settings.options
+    network = as_loaded(network, settings)
     template = network.template(options.num_classes)
-    pretend = PretendDevice(settings.device, threads=options.threads or 1)
+    allocator = parse_cache_config(options.allocator) if options.allocator else None
+    pretend = PretendDevice(settings.device, threads=options.threads or 1, allocator=allocator)
     recorder = pretend.recorder
     recorder.assumptions.selected, recorder.assumptions.item = options.selected, options.item
     with isolated_globals(), _explaining(network, settings, recorder), pretend:
-        loop = _run(network, template, settings, pretend)
+        loop, trace = _run(network, template, settings, pretend)
     trained = settings.training and not loop.own_step
     parameters = loop.module.named_parameters() if trained else ()
     return Recording(
-        recorder.trace,
-        number_layers(recorder.layers.visits, recorder.trace, settings.batch or 1),
+        trace,
+        number_layers(recorder.layers.visits, trace, settings.batch or 1),
         recorder.layers.visits,
         recorder.first_backward,
         {name: each.nbytes for name, each in parameters if each.requires_grad and each.grad is None},
@@ -53,10 +59,12 @@ def record(network: Network, settings: PyTorchSettings) -> Recording:
     )
 
 
-def _run(network: Network, template: nn.Module, settings: PyTorchSettings, pretend: PretendDevice) -> Loop:
+def _run(
+    network: Network, template: nn.Module, settings: PyTorchSettings, pretend: PretendDevice
+) -> tuple[Loop, Trace]:
     recorder = pretend.recorder
     copies = TracedCopies(recorder, converted_dtype(template, settings))
-    with resident.moving_to(settings.device, template, recorder.trace):
+    with resident.moving_to(settings.device, template, recorder.trace), from_pretrained(template, recorder):
         module = copy_with(template, copies)
     recorder.layers.hook(module)
     loop = Loop(network, module, settings, pretend.device)
@@ -64,6 +72,9 @@ def _run(network: Network, template: nn.Module, settings: PyTorchSettings, prete
     _make_optimizer(loop, recorder)
     for tensor in tensors_in(loop.feed):
         recorder.ledger.assign(tensor, TensorRole.INPUT)
+    if settings.mode == "generate":
+        assign_state(recorder, [])
+        return loop, trace_generation(loop.module, loop.feed.kwargs, settings, recorder)
     runs_user_code = network.runs_user_code or loop.own_step or loop.objective.function
     for phase in (Phase.FIRST_RUN, Phase.STEADY):
         recorder.trace.begin(phase)
@@ -73,7 +84,7 @@ def _run(network: Network, template: nn.Module, settings: PyTorchSettings, prete
         recorder.ledger.settle()
         recorder.layers.in_first_pass = False
         assign_state(recorder, [loop.optimizer] if loop.optimizer else [])
-    return loop
+    return loop, recorder.trace
 
 
 def _make_optimizer(loop: Loop, recorder: Recorder) -> None:

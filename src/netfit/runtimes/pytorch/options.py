@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from netfit.errors import SettingError
+from netfit.memory.cuda_settings import parse_cache_config
 from netfit.runtimes import Settings, option
 from netfit.runtimes.options import count, flag, number
+from netfit.runtimes.pytorch.language.options import LanguageOptions, names
 from netfit.runtimes.serving import ServingOptions
 
 
-def _names(value: Any, name: str) -> tuple[str, ...]:
-    items = value.split(",") if isinstance(value, str) else value
-    if not isinstance(items, Iterable):
-        raise SettingError(f"{name}: {value!r} is not a list of names; write it like layer1,layer2.0")
-    return tuple(dict.fromkeys(str(item).strip() for item in items if str(item).strip()))
+def _allocator(value: Any, name: str) -> str:
+    parse_cache_config(str(value), name)
+    return "".join(str(value).split())
 
 
 def _function(value: Any, name: str) -> Any:
@@ -31,7 +30,7 @@ def _data(value: Any, _name: str) -> Any:
 
 
 @dataclass(frozen=True)
-class PyTorchOptions(ServingOptions):
+class PyTorchOptions(LanguageOptions, ServingOptions):
     """What `options=` and `--set` take for a PyTorch module."""
 
     num_classes: int | None = option(count(), "Size of the head, for a torchvision, timm or hf model.")
@@ -41,8 +40,9 @@ class PyTorchOptions(ServingOptions):
     momentum: float | None = option(number(0, 1), "Momentum of SGD or RMSprop.")
     foreach: bool | None = option(flag, "The optimizer updates all parameters at once. Default: on a GPU.")
     fused: bool | None = option(flag, "The optimizer runs as one kernel, with no temporary tensors.")
-    checkpoint: tuple[str, ...] | None = option(_names, "Blocks to recompute, such as layer1.0,features.0-4.")
-    freeze: tuple[str, ...] | None = option(_names, "Submodules whose parameters are not trained.")
+    checkpoint: tuple[str, ...] | None = option(names, "Blocks to recompute, such as layer1.0,features.0-4; or all.")
+    freeze: tuple[str, ...] | None = option(names, "Submodules whose parameters are not trained.")
+    allocator: str | None = option(_allocator, "The text of PYTORCH_ALLOC_CONF, such as expandable_segments:True.")
     example: Any = option(_data, "Real inputs: a tensor, a tuple of arguments or a dict of keywords.")
     target: Any = option(_data, "What the loss compares the output with.")
     loss: Any = option(_function, "loss(output, target) or loss(output). Default: the head's own, or cross-entropy.")

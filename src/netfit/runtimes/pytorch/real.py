@@ -10,8 +10,10 @@ import torch
 from netfit.errors import SettingError
 from netfit.formats import Model
 from netfit.formats.pytorch import Network
+from netfit.formats.pytorch.huggingface import HuggingFace
 from netfit.formats.pytorch.network import refusing
 from netfit.runtimes import RealRun
+from netfit.runtimes.pytorch.language.loading import as_loaded, quantization_of
 from netfit.runtimes.pytorch.loop import Loop, converted_dtype
 from netfit.runtimes.pytorch.options import PyTorchSettings
 
@@ -21,10 +23,12 @@ class PyTorchRun(RealRun):
 
     def __init__(self, model: Model[Network], settings: PyTorchSettings) -> None:
         importlib.import_module("torch._dynamo")  # Optimizers and model libraries load it, so the baseline counts it.
-        self.network, self.settings = model.network, settings
+        self.network, self.settings = as_loaded(model.network, settings), settings
         self.device = torch.device("cuda" if settings.device.is_gpu else "cpu")
         if settings.device.is_gpu and not torch.cuda.is_available():
             raise SettingError("device: PyTorch finds no CUDA GPU on this machine; use --device cpu")
+        if isinstance(model.network, HuggingFace) and quantization_of(model.network, settings):
+            raise SettingError("quantize: made-up weights cannot really be quantized; measure your own program instead")
 
     def load(self) -> None:
         if threads := self.settings.options.threads:

@@ -9,6 +9,7 @@ class TensorRole(Role):
     BUFFERS = "buffers"
     PARAMETER_GRADIENTS = "gradients of parameters"
     OPTIMIZER_STATE = "optimizer state"
+    UNPACKED = "unpacked weights"
     SOFTMAX = "softmax output"
     LOG_SOFTMAX = "log_softmax output"
     LOSS_GRADIENT = "gradient of the loss"

@@ -27,8 +27,9 @@ class PyTorch(Runtime[Network, PyTorchOptions]):
     name = "pytorch"
     formats = ("pytorch",)
     devices = ("cuda", "cpu")
+    modes = ("infer", "train", "generate")
     precisions = ("fp32", "fp16", "bf16", "amp", "auto")
-    optimizers = (*OPTIMIZERS, "none")
+    optimizers = (*OPTIMIZERS, "adamw8bit", "none")
     options = PyTorchOptions
     runs_for_real = True
     search_replays = 60

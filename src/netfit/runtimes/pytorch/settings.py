@@ -11,8 +11,9 @@ from torch import nn
 from netfit.devices.host import usable_cores
 from netfit.errors import SettingError, suggestion
 from netfit.formats.pytorch import Network
-from netfit.runtimes.pytorch.checkpointing import find_block
+from netfit.runtimes.pytorch.checkpointing import check_blocks
 from netfit.runtimes.pytorch.feeding import example_data, tensors_in
+from netfit.runtimes.pytorch.language.settings import resolve_language, with_images
 from netfit.runtimes.pytorch.loop import DTYPES, own_dtype
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.shapes import InputSpec
@@ -24,6 +25,7 @@ _TRAINING_ONLY = ("accumulate", "checkpoint", "foreach", "freeze", "fused", "los
 
 def resolve(network: Network, settings: PyTorchSettings) -> PyTorchSettings:
     template = network.template(settings.options.num_classes)
+    settings = with_images(network, settings)
     batch, shape = _batch_and_input(network, settings)
     precision = settings.precision
     if precision in (None, "auto"):
@@ -33,6 +35,9 @@ def resolve(network: Network, settings: PyTorchSettings) -> PyTorchSettings:
     if not settings.device.is_gpu:
         options = replace(options, threads=options.threads or usable_cores())
     resolved = replace(settings, batch=batch, input=shape, precision=precision, options=options)
+    resolved = resolve_language(network, resolved)
+    if options.allocator and not settings.device.is_gpu:
+        raise SettingError("allocator: these are settings of the CUDA allocator; leave them out, or name a GPU")
     if options.step and (precision == "amp" or options.passes > 1 or options.loss is not None):
         raise SettingError("step: your step does its own autocast, accumulation and loss; leave those settings out")
     if settings.training:
@@ -45,7 +50,8 @@ def resolve(network: Network, settings: PyTorchSettings) -> PyTorchSettings:
 
 def _for_training(template: nn.Module, settings: PyTorchSettings) -> PyTorchSettings:
     optimizer, given = settings.optimizer or "adam", settings.options
-    foreach = settings.device.is_gpu and not given.fused if given.foreach is None else given.foreach
+    by_default = settings.device.is_gpu and not given.fused and optimizer != "adafactor"
+    foreach = by_default if given.foreach is None else given.foreach
     options = replace(
         given, accumulate=given.passes, momentum=given.momentum or 0.0, fused=bool(given.fused), foreach=foreach
     )
@@ -55,8 +61,9 @@ def _for_training(template: nn.Module, settings: PyTorchSettings) -> PyTorchSett
         raise SettingError("fused: an optimizer cannot be both fused and foreach; leave one out")
     if options.momentum and optimizer not in ("sgd", "rmsprop"):
         raise SettingError(f"momentum: {optimizer} takes none; leave it out, or add --optimizer sgd")
-    for name in options.checkpoint or ():
-        find_block(template, name)
+    if optimizer == "adamw8bit" and not settings.device.is_gpu:
+        raise SettingError("optimizer: adamw8bit is modelled on a CUDA card alone; name one, or use adamw")
+    check_blocks(template, options.checkpoint or ())
     if frozen := options.freeze:
         known = [name for name, _ in template.named_modules(remove_duplicate=False) if name]
         for name in set(frozen).difference(known):

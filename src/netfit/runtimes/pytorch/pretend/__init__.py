@@ -18,6 +18,7 @@ from netfit.memory.trace import EmptyCache
 from netfit.runtimes.pytorch import resident
 from netfit.runtimes.pytorch.kernels.call import KernelTarget
 from netfit.runtimes.pytorch.pretend.cuda import PretendCard, hide_cards
+from netfit.runtimes.pytorch.pretend.libraries import adapt_libraries
 from netfit.runtimes.pytorch.pretend.patches import Patches
 from netfit.runtimes.pytorch.pretend.tensors import TracedTensors
 from netfit.runtimes.pytorch.tracing.choices import choosing_for, clear_autocast_cache
@@ -74,6 +75,7 @@ class PretendDevice:
             # Attention's rules stand for the fast path, whose fused operators the meta device lacks.
             patches.answer(torch.backends.mha, {"get_fastpath_enabled": lambda: False})
             patches.wrap(torch, "clear_autocast_cache", clear_autocast_cache)
+            adapt_libraries(patches, on_card=self._card is not None)
             patches.enter_context(self.in_this_thread())
             patches.callback(self.recorder.ledger.close)
             self.patches = patches.pop_all()

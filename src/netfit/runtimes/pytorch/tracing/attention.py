@@ -33,7 +33,7 @@ def attention(recorder: Recorder, *args: Any, scale: float | None = None, enable
         return NotImplemented
     if not target.device.is_gpu and _takes_fast_path(recorder) and call.query.shape == call.key.shape:
         recorder.scratch(call.query.nbytes // call.query.shape[-1] * call.key.shape[2], KernelRole.ATTENTION_MATRIX)
-    run = _cudnn if backend == CUDNN else _efficient if backend == EFFICIENT else _flash
+    run = _cudnn if backend == CUDNN else _efficient if backend == EFFICIENT else flash
     output = (run if target.device.is_gpu else _flash_on_cpu)(call)
     return output.squeeze(0) if has_no_batch else output
 
@@ -45,7 +45,7 @@ def _takes_fast_path(recorder: Recorder) -> bool:
     return isinstance(module, nn.MultiheadAttention) and is_inference and module.batch_first
 
 
-def _flash(call: Attention) -> Any:
+def flash(call: Attention) -> Any:
     width = call.query.shape[-1]
     padded = [functional.pad(each, (0, -width % _ALIGNMENT)) if width % _ALIGNMENT else each for each in call[:3]]
     output = aten._scaled_dot_product_flash_attention(*padded, call.dropout, call.causal)[0]

@@ -16,10 +16,12 @@ import torch
 from torch import Tensor
 
 from netfit.formats.pytorch.internals import SPARE_KEY, SPARE_KEY_NAME, dispatching_everything, is_traced
+from netfit.formats.pytorch.weightless import META
 from netfit.runtimes.pytorch.kernels.call import layout_of
 from netfit.runtimes.pytorch.tracing import autocast
 from netfit.runtimes.pytorch.tracing.attention import attention
 from netfit.runtimes.pytorch.tracing.fused import GRU, LSTM, PLAIN, pack, packed_recurrent, recurrent, rms_norm
+from netfit.runtimes.pytorch.tracing.ledger import Place
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 
 _active = threading.local()
@@ -67,6 +69,9 @@ def _kernel(name: str, op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     recorder = _active.recorder
     if _active.autocast.applies(name):
         return _active.autocast.call(name, op, args, kwargs)
+    if name == "take_along_dim" and is_traced(args[0]) != is_traced(args[1]):  # It checks that the devices are one.
+        with recorder.placement.sending_to(Place.HOST):
+            args = args[0].to(META), args[1].to(META), *args[2:]
     if name in _CHOICES and is_traced(args[0]) and recorder.placement.of(args[0]) is recorder.ledger.home:
         result = _CHOICES[name](recorder, *args, **kwargs)
         if result is not NotImplemented:
@@ -91,7 +96,7 @@ def _registered() -> tuple[Any, ...]:
     library: Any = torch.library.Library
     others, aten, vision = library("_", "IMPL"), library("aten", "IMPL"), library("torchvision", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, SPARE_KEY_NAME)
-    for name in {*_CHOICES, *autocast.CUDA, *autocast.CPU}:
+    for name in {*_CHOICES, "take_along_dim", *autocast.CUDA, *autocast.CPU}:
         aten.impl(name, partial(_kernel, name, _operator(name)), SPARE_KEY_NAME, with_keyset=True)
     for name in autocast.TORCHVISION:
         vision.impl(name, partial(_late_kernel, name), SPARE_KEY_NAME, with_keyset=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,8 @@ class Assumptions:
 
     def __init__(self, values: Values, selected: float | None = None, item: float | None = None) -> None:
         self.values, self.selected, self.item = values, selected, item
+        self.is_listed: Callable[[], bool] = lambda: True
+        """Whether what is assumed now is worth telling."""
         self._lines: dict[str, dict[str, None]] = {}
 
     def sentences(self) -> list[str]:
@@ -44,7 +46,8 @@ class Assumptions:
 
     def note(self, sentence: str) -> None:
         """`{}` in the sentence stands for the lines at which it was assumed."""
-        self._lines.setdefault(sentence, {})[model_line(traceback.walk_stack(None)) or "the step"] = None
+        if self.is_listed():
+            self._lines.setdefault(sentence, {})[model_line(traceback.walk_stack(None)) or "the step"] = None
 
     def read(self, tensor: Tensor, *, steers: bool) -> Tensor:
         """Real values for Python to read. `steers` says that even a float may be more than a figure for a log."""

@@ -134,6 +134,8 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
         """For a call on the host whose tensors are all real."""
         if operator.effect is not Effect.NEW or (not tensors and "device" not in kwargs):
             return True
+        if kwargs.get("device") == META:  # It is wanted traced, to stand beside tensors that are.
+            return False
         if not tensors or operator.reads_no_values:
             args, kwargs = on_meta(args, kwargs)
             return self.placement.stays_real(func(*args, **kwargs))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -23,6 +24,11 @@ def allocating(recorder: Recorder, category: Category) -> Iterator[None]:
         recorder.category = before
 
 
+def _count(parameter: Tensor) -> int:
+    """A quantized parameter packs several weights into each element, and knows their shape."""
+    return math.prod((getattr(parameter, "quant_state", None) or parameter).shape)
+
+
 def assign_state(recorder: Recorder, optimizers: Iterable[Optimizer]) -> None:
     """Give each layer its weights, their gradients and their optimizer state. A shared weight has one owner."""
     seen: set[Tensor] = set()
@@ -31,7 +37,7 @@ def assign_state(recorder: Recorder, optimizers: Iterable[Optimizer]) -> None:
         parameters = [each for each in module.parameters(recurse=False) if each not in seen]
         parameters = [each for each in parameters if not nn.parameter.is_lazy(each)]
         seen.update(parameters)
-        recorder.layers.visits[layer].parameters = sum(each.numel() for each in parameters)
+        recorder.layers.visits[layer].parameters = sum(map(_count, parameters))
         for buffer in module.buffers(recurse=False):
             assign(buffer, TensorRole.BUFFERS, Category.WEIGHTS, layer)
         for parameter in parameters:

@@ -1,0 +1,1 @@
+"""Language models as settings: generation, LoRA, quantized weights and the choice of attention."""

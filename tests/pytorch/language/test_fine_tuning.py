@@ -1,0 +1,79 @@
+"""LoRA, checkpointing, attention and the optimizers with less state."""
+
+import pytest
+
+import netfit
+from tests.pytorch.language.configs import LINEAR_WEIGHTS, LLAMA, OTHER_WEIGHTS, T5, most, on_card, saved
+from tests.pytorch.networks import estimated_peak, mlp, real_peak, requested, sizes
+
+pytest.importorskip("peft")
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        (LLAMA, {"options": {"lora": 8, "lora_dropout": 0.1}}),
+        (LLAMA, {"options": {"lora": 4, "lora_targets": "q_proj,v_proj", "checkpoint": "all"}}),
+        (LLAMA, {"optimizer": "adafactor", "options": {"checkpoint": "all", "attention": "eager"}}),
+        (T5, {"options": {"lora": 8}}),
+    ],
+    ids=["lora", "lora and checkpointing", "adafactor", "encoder-decoder"],
+)
+def test_real_training_needs_what_was_estimated(tmp_path, config, settings):
+    model, settings = saved(tmp_path, config), {"mode": "train", "batch": 4, "input": 64, **settings}
+    assert estimated_peak(model, **settings) == pytest.approx(real_peak(model, **settings), rel=0.02)
+
+
+def test_adapters_are_float32_and_alone_in_being_trained(tmp_path):
+    answer = on_card(saved(tmp_path, LLAMA), mode="train", options={"lora": 8, "lora_targets": ["q_proj"]})
+    adapters = 2 * 2 * 8 * 64
+    assert sum(sizes(answer, "parameters")) == 2 * (LINEAR_WEIGHTS + OTHER_WEIGHTS) + 4 * adapters
+    assert sum(sizes(answer, "optimizer state")) == 2 * 4 * adapters
+
+
+def test_a_classifier_trains_its_head_beside_the_adapters(tmp_path):
+    options = {"lora": 8, "lora_targets": ["q_proj"], "num_classes": 3}
+    answer = on_card(saved(tmp_path, LLAMA, pad_token_id=None), mode="train", batch=2, options=options)
+    assert sum(sizes(answer, "optimizer state")) == 2 * (4 * 2 * 2 * 8 * 64 + 2 * 3 * 64)
+
+
+def test_8bit_adamw_keeps_two_bytes_for_each_weight_of_a_large_parameter(tmp_path):
+    answer = on_card(saved(tmp_path, LLAMA), mode="train", optimizer="adamw8bit")
+    small = 5 * 64 + 4 * 32 * 64
+    large = LINEAR_WEIGHTS + OTHER_WEIGHTS - small
+    assert most(answer, "optimizer") == 2 * large + 8 * large // 256 + 8 * small
+
+
+def test_attention_is_named_and_only_eager_keeps_the_matrix(tmp_path):
+    model = saved(tmp_path, LLAMA)
+    answers = {
+        name: on_card(model, mode="train", input=1024, options={"attention": name})
+        for name in (None, "eager", "flash_attention_2")
+    }
+    assert answers[None].settings_dict()["options"]["attention"] == "sdpa"
+    assert requested(answers["eager"]) - requested(answers[None]) > 2 * 4 * 1024 * 1024 * 6
+    assert requested(answers["flash_attention_2"]) == pytest.approx(requested(answers[None]), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"options": {"lora": 8, "lora_targets": "query"}}, "peft cannot adapt query"),
+        ({"options": {"lora_dropout": 0.1}}, "needs a rank"),
+        ({"options": {"attention": "flash_attention_2"}, "device": "t4"}, "needs an Ampere card"),
+        ({"options": {"attention": "flash_attention_2"}, "precision": "fp32"}, "works in 16 bits"),
+        ({"optimizer": "adamw8bit", "device": "cpu"}, "on a CUDA card alone"),
+        ({"options": {"quantize": "nf4"}}, "cannot be trained; add --set lora=16"),
+    ],
+)
+def test_refusals(tmp_path, settings, message):
+    with pytest.raises(netfit.NetfitError, match=message):
+        on_card(saved(tmp_path, LLAMA), mode="train", **settings)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"lora": 8}, "only an hf: model"), ({"checkpoint": "all"}, "name the")]
+)
+def test_other_modules_are_told_what_is_for_transformers(options, message):
+    with pytest.raises(netfit.NetfitError, match=message):
+        netfit.estimate(mlp(), mode="train", options=options)
