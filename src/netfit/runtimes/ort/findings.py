@@ -10,7 +10,7 @@ from netfit.formats import Model
 from netfit.memory import Category, Phase, Timeline, Trace
 from netfit.memory.heap import FIRST_THRESHOLD
 from netfit.runtimes import Finding
-from netfit.runtimes.ort.options import AS_REQUESTED, LEVELS, NO_PACKING
+from netfit.runtimes.ort.options import AS_REQUESTED, LEVELS, NO_PACKING, OrtSettings
 from netfit.runtimes.ort.process import HostProcess
 from netfit.runtimes.ort.session import SessionReplay
 from netfit.runtimes.serving import MMAP_THRESHOLD, requests_finding
@@ -41,8 +41,8 @@ class Findings:
         if ends[-1] - ends[0] >= least:
             yield self._shape_growth(ends)
         if (requests := self._session.options.concurrency or 1) > 1:
-            one = SessionReplay(self._model, self._session.settings.changed({"concurrency": None}))
-            yield requests_finding(requests, self._timeline.peak.likely - Timeline(one.trace).peak.likely)
+            one = self._replayed(self._session.settings.changed({"concurrency": None}))
+            yield requests_finding(requests, self._timeline.peak.likely - one.peak.likely)
         replaceable = sum(
             weight.size for weight in self._session.programs[0].graph.loaded_weights() if not weight.constant
         )
@@ -52,6 +52,9 @@ class Findings:
                 "so ONNX Runtime neither folds, packs nor re-lays them out: it loads in less memory and runs slower."
             )
             yield Finding("weights-as-inputs", message, replaceable)
+
+    def _replayed(self, settings: OrtSettings) -> Timeline:
+        return Timeline(SessionReplay(self._model, settings, self._session.observed).trace)
 
     def _load_peak(self) -> Finding:
         timeline, load = self._timeline, self._load
@@ -144,7 +147,7 @@ class Findings:
         settings, now, savings = self._session.settings, peak(self._timeline), []
         for name, value in cures:
             changed = settings.changed({name: value})
-            saved = changed != settings and now - peak(Timeline(SessionReplay(self._model, changed).trace))
+            saved = changed != settings and now - peak(self._replayed(changed))
             if saved >= _NOTABLE * now:
                 savings.append(f"{name}={int(value) if isinstance(value, bool) else value} saves {format_size(saved)}")
         return f"Setting {'; '.join(savings)}." if savings else ""

@@ -23,7 +23,7 @@ from netfit.formats import Model
 from netfit.formats.onnx.input_files import Part, find_parts
 from netfit.formats.onnx.resolved import Resolved
 from netfit.formats.onnx.weights import Array
-from netfit.runtimes.onnx_source import Frozen, Source, source_of
+from netfit.runtimes.onnx_source import Frozen, Source, bind, source_of
 from netfit.runtimes.ort import shape_probe
 from netfit.runtimes.ort.options import OrtSettings
 from netfit.shapes import Shape
@@ -59,8 +59,9 @@ def with_file_shapes(model: Model[Any], settings: OrtSettings) -> OrtSettings:
     return settings.changed({"batch": batch, "input": shapes})
 
 
-def observed_shapes(model: Model[Any], settings: OrtSettings, source: Source, inputs: Frozen) -> Frozen:
+def observed_shapes(model: Model[Any], settings: OrtSettings) -> Frozen:
     """The real shape of each tensor of the main graph that the inputs' shapes and the user's bounds leave open."""
+    source, inputs = bind(model, settings.batch, settings.input)
     files, resolved = settings.options.input_files, source.resolve(inputs, settings.options.bounds)
     names = tuple(_open_tensors(source, resolved))
     if not (files and resolved.unknown and names and model.path) or source.converted:

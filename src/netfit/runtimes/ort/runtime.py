@@ -12,7 +12,7 @@ from netfit.errors import SettingError, suggestion
 from netfit.formats import Model
 from netfit.formats.onnx.shapes import ANY
 from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale, serving
-from netfit.runtimes.onnx_source import PRECISIONS, Source
+from netfit.runtimes.onnx_source import PRECISIONS, Frozen, Source
 from netfit.runtimes.ort import knobs, tiling
 from netfit.runtimes.ort.findings import Findings
 from netfit.runtimes.ort.loading import Form
@@ -69,8 +69,9 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
         return replace(settings, batch=source.inputs.batch(dict(inputs)), input=spec, precision=precision)
 
     def replay(self, model: Model[Any], settings: OrtSettings) -> Replay:
+        observed = _observed(model, settings)
         model = tiling.tiled_model(model, settings)
-        session = SessionReplay(model, settings)
+        session = SessionReplay(model, settings, observed)
         gpu, arena, first = settings.device.is_gpu, session.arena, session.programs[0]
         figures: dict[str, Any] = {"nodes_after_optimization": len(first.plan.steps)}
         if arena:
@@ -133,6 +134,14 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
         from netfit.runtimes.ort.real import OrtRun
 
         return OrtRun(model, settings)
+
+
+def _observed(model: Model[Any], settings: OrtSettings) -> Frozen:
+    if not settings.options.input_files:
+        return ()
+    from netfit.runtimes.ort.real_inputs import observed_shapes
+
+    return observed_shapes(model, settings)
 
 
 def _tolerance_on_cpu(session: SessionReplay) -> tuple[float, float]:

@@ -95,21 +95,18 @@ def input_sequence(model: Model[Any], settings: OrtSettings) -> list[tuple[Sourc
 
 
 class SessionReplay:
-    """Makes the trace of loading a model and running each of its inputs several times."""
+    """Makes the trace of loading a model and running each of its inputs several times.
 
-    def __init__(self, model: Model[Any], settings: OrtSettings) -> None:
-        self.settings, self.options = settings, settings.options
+    `observed` has the shapes that a real run on the first input settled.
+    """
+
+    def __init__(self, model: Model[Any], settings: OrtSettings, observed: Frozen = ()) -> None:
+        self.settings, self.options, self.observed = settings, settings.options, observed
         options, cpu = settings.options, not settings.device.is_gpu
         packs = cpu and not options.disable_prepacking
         config = OptimizerConfig(options.bounds, str(settings.precision), options.level, cpu, packs)
         sequence = input_sequence(model, settings)
         self.source = sequence[0][0]
-        self.observed: Frozen = ()
-        """The shapes that a real run on the user's inputs settled."""
-        if options.input_files:
-            from netfit.runtimes.ort.real_inputs import observed_shapes
-
-            self.observed = observed_shapes(model, settings, *sequence[0])
         self.trace, self._threads = Trace(), options.intra_op_num_threads or _USUAL_THREADS
         self.lanes = shares(options.concurrency or 1, LANES)
         """For each thread that is replayed, how many requests it stands for."""
