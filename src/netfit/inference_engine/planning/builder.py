@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 from netfit.inference_engine.graph.operators import Convolution, Fetch, Graph
 from netfit.inference_engine.planning import allowances, cost_model
-from netfit.inference_engine.planning.chains import links
+from netfit.inference_engine.planning.chains import Floors, links
 from netfit.inference_engine.planning.methods import SCRATCH_BYTES, ConvMethod, ConvProblem, choose_method
 from netfit.inference_engine.planning.plan import ExecutionPlan, PlanBytes, Stage, StreamSlot
 from netfit.inference_engine.planning.request import Algorithm, PlanRequest
@@ -45,11 +46,16 @@ class PlanBuilder:
         self.request, self.batch, self.samples = request, batch, samples
         self.graph = whole if samples == batch else whole.sliced(samples)
         self.operators = self.graph.operators
+        self._methods = lru_cache(1024)(partial(choose_method, request=request))
         self.storages = Storages(self.operators)
         self.weight_layouts = [weight_layouts(op, half=request.half) for op in self.operators]
         every = dict.fromkeys(layout for held in self.weight_layouts for layout in held.values())
         self.large = [layout for layout in every if not layout.small]
         self.fixed, self._host_bytes = self._fixed_parts(whole, every)
+
+    @cached_property
+    def floors(self) -> Floors:
+        return Floors(self.operators, self.storages)
 
     def _fixed_parts(self, whole: Graph, every: Collection[WeightLayout]) -> tuple[PlanBytes, int]:
         """What no choice changes, on the device and on the host beside it."""
@@ -70,7 +76,7 @@ class PlanBuilder:
         op = self.operators[position]
         if not isinstance(op, Convolution) or op.depthwise:
             return None
-        return choose_method(ConvProblem.of(op, rows, filters), self.request, limit, stored=stored)
+        return self._methods(ConvProblem.of(op, rows, filters), limit=limit, stored=stored)
 
     def seconds(self, position: int, rows: int, method: ConvMethod | None) -> float:
         """For all of an operator's rows, `rows` at a time."""
@@ -118,8 +124,7 @@ class PlanBuilder:
         stages = []
         rings: dict[Storage, int] = {}
         for first, last, rate in spans:
-            grown = links(self.operators, self.storages, last, rate) if rate else ()
-            chain = [link for link in grown if link.position >= first]
+            chain = list(links(self.operators, self.storages, last, rate, first)) if rate else []
             stages.append(Stage(range(first, last + 1), [link.schedule for link in reversed(chain)]))
             rings.update(link.ring for link in chain if link.ring)
         return stages, rings

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from netfit.inference_engine.graph.operators import Operator, RowDependency
@@ -36,8 +37,6 @@ class ChainLink(NamedTuple):
     schedule: RowSchedule
     ring: tuple[Storage, int] | None
     """The storage that this operator opens and that only the chain uses, with the rows to keep."""
-    held_bytes: int
-    """Of all tensors, while the chain that starts here runs."""
 
 
 @dataclass(slots=True)
@@ -50,11 +49,38 @@ class _RowUse:
     written: float = -math.inf
 
 
-def links(operators: Sequence[Operator], storages: Storages, last: int, rate: int) -> Iterator[ChainLink]:
-    """Grow a chain backwards from the operator `last`, which makes `rate` rows a step, for as long as it can."""
+class Floors:
+    """What a chain holds beside its rings, which does not depend on its rate."""
+
+    def __init__(self, operators: Sequence[Operator], storages: Storages) -> None:
+        self._live = storages.live
+        self._ending = [sum(storage.size() for storage in each) for each in storages.ending]
+        targets = (storages.of[op.primary] if op.outputs else None for op in operators)
+        self._opened = [(x.last, x.size()) if x and x.first == at else (0, 0) for at, x in enumerate(targets)]
+        joins = (op.row_dependencies() is not None and op.primary.is_image for op in operators)
+        self._earliest = list(accumulate((0 if each else at + 1 for at, each in enumerate(joins)), max))
+
+    def __call__(self, last: int) -> Iterator[tuple[int, int]]:
+        """The first operator and the floor of each chain to `last` that may save memory, from the shortest on."""
+        live, ending = self._live, self._ending
+        held, unbanded = live[last] - ending[last], 0
+        for position in range(last, max(last - LONGEST, self._earliest[last] - 1), -1):
+            held += ending[position]
+            if live[position] > unbanded:
+                unbanded = live[position]
+            end, size = self._opened[position]
+            if size and end <= last:
+                held -= size
+                if held < unbanded:
+                    yield position, held
+
+
+def links(
+    operators: Sequence[Operator], storages: Storages, last: int, rate: int, first: int = 0
+) -> Iterator[ChainLink]:
+    """Grow a chain backwards from the operator `last`, which makes `rate` rows a step, as far as `first` if it can."""
     chain = _Chain(storages)
-    held = storages.live[last]
-    for position in range(last, max(last - LONGEST, -1), -1):
+    for position in range(last, max(last - LONGEST, first - 1), -1):
         op = operators[position]
         row_dependencies = op.row_dependencies()
         if row_dependencies is None or not op.primary.is_image:
@@ -63,11 +89,9 @@ def links(operators: Sequence[Operator], storages: Storages, last: int, rate: in
         schedule = chain.prepend(op, row_dependencies, math.ceil(rate * scale))
         if schedule is None:
             return
-        held += sum(storage.size() for storage in storages.ending[position]) if position < last else 0
         target = storages.of[op.primary] if op.outputs else None
         ring = (target, chain.kept(target)) if target and target.first == position and target.last <= last else None
-        held -= ring[0].size() - ring[0].size(ring[1]) if ring else 0
-        yield ChainLink(position, schedule, ring, held)
+        yield ChainLink(position, schedule, ring)
 
 
 class _Chain:

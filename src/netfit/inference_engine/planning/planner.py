@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from netfit.inference_engine.graph.operators import Graph
@@ -40,10 +41,16 @@ class _Candidate(NamedTuple):
 
 def make_plan(graph: Graph, request: PlanRequest) -> ExecutionPlan:
     """The fastest plan inside the budget; if there is none, the plan that needs least."""
-    budget, plans = math.inf if request.budget is None else request.budget, []
-    for threads in _halves(request.threads) if request.may_shed_threads else [request.threads]:
-        plans.append(_Search(graph, replace(request, threads=threads)).best())
-        if plans[-1].peak_bytes <= budget and threads * _THREAD_BYTES <= _THREADS_SHARE * budget:
+    budget = math.inf if request.budget is None else request.budget
+    counts = _halves(request.threads) if request.may_shed_threads else [request.threads]
+    search = cache(lambda threads: _Search(graph, replace(request, threads=threads)).best(final=threads == counts[-1]))
+    plans: list[ExecutionPlan] = []
+    for threads in counts:
+        found = search(threads) or search(counts[-1])
+        plans += [found] if found else []
+        if search(threads) and threads * _THREAD_BYTES <= _THREADS_SHARE * budget:
+            break
+        if plans[-1].peak_bytes > budget:  # Even the fewest threads do not fit.
             break
     fitting = [plan for plan in plans if plan.peak_bytes <= budget]
     plan = min(fitting, key=lambda plan: plan.seconds) if fitting else min(plans, key=lambda plan: plan.peak_bytes)
@@ -65,7 +72,8 @@ class _Search:
         self.streaming = [False, True] if request.storage is None else [request.storage == "streamed"]
         self.always_stored = request.algorithm is Algorithm.WINOGRAD_STORED
 
-    def best(self) -> ExecutionPlan:
+    def best(self, *, final: bool) -> ExecutionPlan | None:
+        """If none fits, the plan that needs least, or None unless this is the `final` search."""
         batch = self.graph.separable_batch
         sizes = [min(self.request.slice, batch)] if self.request.slice else _halves(batch)
         candidates: list[_Candidate] = []
@@ -77,7 +85,9 @@ class _Search:
                 if self._is_unconstrained(candidate):
                     return self._explained(min(candidates, key=lambda each: each.plan.seconds))
         if not candidates:
-            least = self._least(builder)
+            least = self._least(builder, partitioner)
+            if least.plan.peak_bytes > self.budget and not final:
+                return None
             candidates.append(self._use_spare_memory(least) if least.plan.peak_bytes <= self.budget else least)
         return self._explained(min(candidates, key=lambda each: each.plan.seconds))
 
@@ -111,13 +121,12 @@ class _Search:
             choices = choices._replace(stored=range(len(builder.operators)))
         return _Candidate(builder, choices, builder.build(choices))
 
-    def _least(self, builder: PlanBuilder) -> _Candidate:
+    def _least(self, builder: PlanBuilder, partitioner: ChainPartitioner) -> _Candidate:
         """It does not depend on the budget, so that a budget of its size is sure to be met."""
-        partitioner = ChainPartitioner(builder, 0)
         candidates = []
         for streamed in self.streaming:
-            spans = partitioner.fastest(partitioner.least_room(streamed=streamed), streamed=streamed, banded=True)
-            candidates.append(self._candidate(builder, Choices(spans or (), 0), streamed))
+            spans = partitioner.leanest(streamed=streamed)
+            candidates.append(self._candidate(builder, Choices(spans, 0), streamed))
         return min(candidates, key=lambda candidate: candidate.plan.peak_bytes)
 
     def _use_spare_memory(self, candidate: _Candidate) -> _Candidate:
