@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import numpy as np
 import onnx
@@ -53,6 +54,21 @@ def test_the_written_file_is_the_one_that_was_estimated():
     assert stated.peak_bytes == answer["need_bytes"]
 
 
+def test_the_real_arena_grows_as_the_estimate_has_it(capfd):
+    found = netfit.fit("model.onnx", budget="230MiB", vary="tiling", input="768x768")
+    found.write("small.onnx")
+    onnxruntime.set_default_logger_severity(1)
+    try:
+        session = onnxruntime.InferenceSession("small.onnx")
+        for _ in range(3):
+            session.run(None, {"x": np.zeros((1, 3, 768, 768), np.float32)})
+    finally:
+        onnxruntime.set_default_logger_severity(2)
+    logged = sum(map(int, re.findall(r"Extended allocation by (\d+)", capfd.readouterr().err)))
+    assert found.choice.changes
+    assert logged == pytest.approx(found.best.replay.figures["arena_total_allocated_bytes"], rel=0.1)
+
+
 def test_external_weights_stay_external():
     weights = [numpy_helper.from_array(np.ones(shape, np.float32), f"w{shape[0]}") for shape in ((8, 999), (999, 8))]
     model = graph("float[tokens,8] x", "a = MatMul(x, w8)  b = Tanh(a)  y = MatMul(b, w999)", weights=weights)
@@ -94,8 +110,8 @@ def test_the_model_is_never_written_over():
 
 
 def test_what_cannot_be_tiled_is_refused_with_the_way_out():
-    onnx.save(convolutions(opset=8), "old.onnx")
-    with pytest.raises(SettingError, match="opset 8, and loops need 9"):
+    onnx.save(convolutions(opset=10), "old.onnx")
+    with pytest.raises(SettingError, match="opset 10, and loops need 11"):
         netfit.estimate("old.onnx", options={"tiling": "8MiB"}, **JOB)
     with pytest.raises(SettingError, match="netfit export"):
         netfit.estimate("zoo:yolov3-tiny", runtime="onnxruntime", options={"tiling": "8MiB"})

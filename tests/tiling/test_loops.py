@@ -118,11 +118,11 @@ def test_a_dimension_that_the_cut_depends_on_is_fixed(tmp_path):
         session(written(tiled, tmp_path)).run(None, random_feeds(original, batch=2, tokens=200))
 
 
-def test_an_opset_without_range_is_tiled_at_one_size(tmp_path):
-    original = widening("float[tokens,8] x", BLOCK, opset=9)
+def test_the_oldest_opset_is_tiled(tmp_path):
+    original = widening("float[tokens,8] x", BLOCK, opset=11)
     tiled = tiler_of(original, tmp_path, tokens=203).tile(1)
-    assert tiled.fixed == {"tokens": 203}
-    assert_equal(original, written(tiled, tmp_path), {"tokens": 203})
+    assert (len(tiled.loops), tiled.fixed) == (1, {})
+    assert_equal(original, written(tiled, tmp_path), {"tokens": 203}, {"tokens": 500})
 
 
 def test_a_branch_still_reads_what_a_loop_makes(tmp_path):

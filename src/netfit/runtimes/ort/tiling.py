@@ -27,8 +27,8 @@ NAME = "tiling"
 FILE = "tiled.onnx"
 """What the instructions call the written model."""
 
-_FIRST_OPSET = 9
-"""The first with today's Scan."""
+_FIRST_OPSET = 11
+"""The first with Range and sequences."""
 _MOST_STEPS, _STEP_RATIO = 8, 1.5
 _SLOWDOWN_OF_A_SWITCH = 0.2
 """A session option is one step of harm. Tiling counts as one when it adds this share to the time."""

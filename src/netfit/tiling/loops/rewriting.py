@@ -21,8 +21,6 @@ from netfit.tiling.loops.scans import ScanWriter
 from netfit.tiling.loops.shape_folding import fold_shapes, remove_unused
 from netfit.tiling.loops.weights import place_weights
 
-_OPSET_OF_RANGE = 11
-
 
 class Loop(NamedTuple):
     """One Scan of a tiled model, at the job's size."""
@@ -57,14 +55,13 @@ class _MustFixError(Exception):
 
 
 class Tiler:
-    """Tiles one model of opset 9 or later for one set of input shapes. The model is left untouched."""
+    """Tiles one model of opset 11 or later for one set of input shapes. The model is left untouched."""
 
     def __init__(
         self, model: ir.Model, inputs: Mapping[str, Shape], bounds: Mapping[str, Shape], fixed: Collection[str] = ()
     ) -> None:
         self._original, self._inputs, self._bounds, self._model = model, inputs, bounds, model.clone()
         sizes = Inputs(model.graph).sizes(inputs)
-        fixed = {*fixed, *(sizes if model.opset_imports.get("", 0) < _OPSET_OF_RANGE else ())}
         self._fix(fixed)
         probes = Probes(self._model, inputs, bounds)
         self._fixed = {name: size for name, size in sizes.items() if name not in probes.varied}

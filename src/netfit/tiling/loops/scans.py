@@ -1,6 +1,6 @@
 """Writing a recipe as a Scan over the starts of its windows.
 
-Every trip has the same shapes, so a runtime plans the body once, and writes each result straight into a stack of them.
+Every trip has the same shapes, so a runtime writes each result straight into a stack of them.
 """
 
 from __future__ import annotations
@@ -73,11 +73,20 @@ class ScanWriter:
             alike = tensor.lengths[along.axis] or (source, along.axis), unit
             if alike not in indices:
                 length = outer.subtract(self._length(source, tensor, along.axis), outer.multiply(self._dropped, unit))
-                rows = indices[alike] = inner.op("Add", outer.count_to(length), inner.multiply(self._start, unit))
+                from_zero = self._through_a_sequence(outer.count_to(length))
+                rows = indices[alike] = inner.op("Add", from_zero, inner.multiply(self._start, unit))
                 rows.type, rows.shape = _INDEX, ir.Shape([rows.name if isinstance(length, ir.Value) else int(length)])
             if (source, along) not in windows:
                 windows[source, along] = inner.op("Gather", source, indices[alike], axis=along.axis)
             self._members[key[0]].replace_input_with(key[1], windows[source, along])
+
+    def _through_a_sequence(self, given: Integers) -> ir.Value:
+        """Hands a tensor to the body in a way that halves the loop's memory in ONNX Runtime.
+
+        A graph whose feeds are all tensors gets a memory pattern (core/framework/execution_frame.cc): from its second
+        trip it takes one more block for all its tensors, beside the arena's regions that the first trip left.
+        """
+        return self._inner.op("SequenceAt", self._outer.op("SequenceConstruct", given), 0)
 
     def _shorten_sizes(self) -> None:
         for key, along in self._recipe.wiring.sizes.items():
