@@ -10,11 +10,13 @@ from netfit import SettingError, formats
 from netfit.analysis.estimate import Estimate
 from netfit.analysis.job import prepare
 from netfit.formats import Lowering, Model, Weights
+from netfit.runtimes.ort.nchwc import local_block
 from netfit.units import MIB
 from tests.onnx import graphs
 from tests.onnx.graphs import make, save
 
 DENSE = "(float[N, 1024] x) => (float[N, ?] y) { y = MatMul(x, w) }"
+AVX2 = {"channel_block": 8}
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +52,14 @@ def test_the_second_run_jumps_by_the_memory_pattern_and_the_finding_names_the_cu
     assert growth(default, "steady") - growth(default, "first_run") > 100 * MIB
     assert growth(plain, "steady") == growth(plain, "first_run")
     assert "enable_mem_pattern=0 saves" in findings(default)["second-run-jump"].advice
+
+
+def test_the_processor_decides_how_far_channels_are_padded(tmp_path):
+    path = save(tmp_path, graphs.convolutional("256", channels=24))
+    narrow, wide = (netfit.estimate(path, options={"channel_block": block}).timeline for block in (8, 16))
+    assert [each.layer_bytes[0]["activations"] // (4 * 256 * 256) for each in (narrow, wide)] == [24, 32]
+    (tmp_path / "cpuinfo").write_text("flags : avx2 avx512f avx512dq\n")
+    assert (local_block(tmp_path / "cpuinfo"), local_block(tmp_path / "absent")) == (16, 8)
 
 
 def test_packing_holds_a_matrix_twice_while_loading():
@@ -200,7 +210,7 @@ def test_cntk_s_own_exports_match_their_measurements(truth, truth_rows, tmp_path
     network.graph.inputs.extend(each for each in network.graph.initializers.values() if each.dtype == ir.DataType.FLOAT)
     model = Model(name, "onnx", network)
     for row in (row for row in truth_rows("cntk/ort.jsonl") if row["model"] == name):
-        estimate = netfit.estimate(model, batch=row["batch"], options={"intra_op_num_threads": row["threads"]})
+        estimate = netfit.estimate(model, batch=row["batch"], options=AVX2 | {"intra_op_num_threads": row["threads"]})
         assert growth(estimate, "load") == pytest.approx(row["load_peak_bytes"], rel=0.05, abs=2 * MIB)
         assert growth(estimate, "steady", "held") + 8 * MIB == pytest.approx(row["steady_bytes"], rel=0.05)
 

@@ -6,8 +6,10 @@ while all the old kernels are still held. The rules for channels and activations
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -15,14 +17,17 @@ from netfit.runtimes.ort.graph import Graph, Op, Tensor
 from netfit.runtimes.ort.loading import Form
 from netfit.units import round_up
 
-BLOCK = 8
-"""Channels in a block with AVX2. AVX-512 has 16, which changes only the padding."""
-
 _CHANNEL_STEP = 4
 _FUSED = ("Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish")
 _ACTIVATIONS = (*_FUSED, "Gelu", "QuickGelu")
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+@functools.cache
+def local_block(cpuinfo: Path = Path("/proc/cpuinfo")) -> int:
+    """mlas/lib/platform.cpp `NchwcBlockSize`: 16 with AVX-512, else 8. Only Linux says which it has."""
+    return 16 if cpuinfo.exists() and b"avx512f" in cpuinfo.read_bytes().split() else 8
 
 
 @dataclass
@@ -35,8 +40,10 @@ class _BlockedForm:
 
 
 class NchwcTransformer:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    """`block` is the number of channels in a block. It also decides which grouped convolutions can move."""
+
+    def __init__(self, graph: Graph, block: int) -> None:
+        self._graph, self._block = graph, block
         self._forms: dict[Tensor, _BlockedForm] = {}
         self._reordered_inputs: dict[Tensor, Tensor] = {}
         self._kernels: dict[Tensor, Tensor] = {}
@@ -59,16 +66,17 @@ class NchwcTransformer:
         if len(kernel.shape) != 4 or kernel.implicit or not all(tensor.constant for tensor in op.inputs[1:]):
             return
         (filters, channels), groups = kernel.shape[:2], op.attributes.get("group", 1)
-        depthwise, plain_input = channels == 1 and filters == groups, groups == 1 and channels < BLOCK
+        depthwise, plain_input = channels == 1 and filters == groups, groups == 1 and channels < self._block
         if groups > 1:
-            suits = filters % _CHANNEL_STEP == 0 and (depthwise or channels % BLOCK == filters // groups % BLOCK == 0)
+            whole = channels % self._block == filters // groups % self._block == 0
+            suits = filters % _CHANNEL_STEP == 0 and (depthwise or whole)
         else:
             suits = plain_input or channels % _CHANNEL_STEP == 0
         if not suits:
             return
         if kernel not in self._kernels:
-            padded = channels if depthwise or plain_input else round_up(channels, BLOCK)
-            new = kernel.like((round_up(filters, BLOCK), padded, *kernel.shape[2:]))
+            padded = channels if depthwise or plain_input else round_up(channels, self._block)
+            new = kernel.like((round_up(filters, self._block), padded, *kernel.shape[2:]))
             copies = [(kernel.size, True), (new.size, False), (new.size, False)]
             self._kernels[kernel] = self._graph.add_weight(new, op.layer, Form.REORDERED, copies)
         inputs = [data if plain_input else self._blocked(data, op), self._kernels[kernel], *op.inputs[2:]]
@@ -76,7 +84,7 @@ class NchwcTransformer:
 
     def _pool(self, op: Op) -> None:
         data = op.inputs[0]
-        if op.output.shape[1] % BLOCK == 0 and not (op.kind.startswith("Global") and data.made_by("Transpose")):
+        if op.output.shape[1] % self._block == 0 and not (op.kind.startswith("Global") and data.made_by("Transpose")):
             self._replace(op, f"Nchwc{op.kind}", [self._blocked(data, op)])
 
     def _normalisation(self, op: Op) -> None:
@@ -92,7 +100,7 @@ class NchwcTransformer:
             self._replace(op, "NchwcUpsample", [self._forms[data].tensor])
 
     def _concat(self, op: Op) -> None:
-        whole = all(tensor in self._forms and tensor.shape[1] % BLOCK == 0 for tensor in op.inputs)
+        whole = all(tensor in self._forms and tensor.shape[1] % self._block == 0 for tensor in op.inputs)
         if whole and op.attributes.get("axis") == 1:
             self._convert(op)
 
@@ -129,7 +137,9 @@ class NchwcTransformer:
         self._graph.remove(op)
 
     def _new_blocked(self, original: Tensor, tensor: Tensor | None = None) -> Tensor:
-        self._forms[original] = _BlockedForm(tensor or _padded(original), len(original.users) + original.is_output)
+        self._forms[original] = _BlockedForm(
+            tensor or _padded(original, self._block), len(original.users) + original.is_output
+        )
         return self._forms[original].tensor
 
     def _replace(self, op: Op, kind: str, inputs: list[Tensor]) -> None:
@@ -149,7 +159,7 @@ class NchwcTransformer:
             if transpose and tuple(transpose.attributes.get("perm", ())) == _TO_FIRST and tensor.only_user(reader.kind):
                 source = transpose.inputs[0]
                 self._graph.remove(transpose)
-            self._reordered_inputs[tensor] = _padded(tensor)
+            self._reordered_inputs[tensor] = _padded(tensor, self._block)
             self._graph.add(Op("ReorderInput", [source], [self._reordered_inputs[tensor]], reader.layer))
         return self._reordered_inputs[tensor]
 
@@ -161,6 +171,6 @@ class NchwcTransformer:
             self._graph.absorb(reorder, transpose)
 
 
-def _padded(tensor: Tensor) -> Tensor:
+def _padded(tensor: Tensor, block: int) -> Tensor:
     shape = tensor.shape if len(tensor.shape) == 4 else (1, math.prod(tensor.shape), 1, 1)
-    return tensor.like((shape[0], round_up(shape[1], BLOCK), *shape[2:]))
+    return tensor.like((shape[0], round_up(shape[1], block), *shape[2:]))

@@ -88,6 +88,10 @@ class OrtOptions(ServingOptions):
     intra_op_num_threads: int = option(
         count(0), "Threads of one kernel. 0, ONNX Runtime's default, is counted as 4.", 0
     )
+    channel_block: int | None = option(
+        lambda value, name: int(choice("8", "16")(value, name)),
+        "Channels in a block of the CPU's layout: 8 with AVX2, 16 with AVX-512. Default: this machine's.",
+    )
     input_shapes: tuple[InputSpec, ...] | None = option(
         _shapes, "Further inputs that the session runs, in order, such as 416x416,608x608."
     )

@@ -84,7 +84,8 @@ class OnnxRuntime(Runtime[Any, OrtOptions]):
         if gpu:
             modelled += ["the CUDA provider, from its source alone: unmeasured", "the context and cuDNN's workspace"]
         else:
-            modelled += ["what malloc keeps, as on Linux with glibc and an x86 processor"]
+            vectors = "AVX-512" if session.block == 16 else "AVX2"
+            modelled += [f"what malloc keeps, as on Linux with glibc and an x86 processor with {vectors}"]
         one = Replay(
             session.trace,
             session.source.layers(first.resolved, settings.batch or 1),

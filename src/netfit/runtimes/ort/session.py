@@ -20,7 +20,7 @@ from netfit.runtimes.ort import basic, extended, kernels
 from netfit.runtimes.ort.graph import Graph
 from netfit.runtimes.ort.importer import GraphImporter
 from netfit.runtimes.ort.loading import Form, MallocEvent
-from netfit.runtimes.ort.nchwc import NchwcTransformer
+from netfit.runtimes.ort.nchwc import NchwcTransformer, local_block
 from netfit.runtimes.ort.options import DOUBLING, OrtSettings
 from netfit.runtimes.ort.planner import Plan, plan
 from netfit.runtimes.ort.process import DeviceMemory, HostProcess, TraceWriter, typical_load
@@ -46,6 +46,7 @@ class OptimizerConfig(NamedTuple):
     level: int
     cpu: bool
     packs: bool
+    block: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +69,7 @@ def _compile(source: Source, inputs: Frozen, config: OptimizerConfig) -> Program
         (config.level > 0, basic.optimise),
         (config.cpu, basic.widen_halves),
         (config.level > 1, functools.partial(extended.optimise, cpu=config.cpu)),
-        (config.level > 2 and config.cpu, lambda each: NchwcTransformer(each).run()),
+        (config.level > 2 and config.cpu, lambda each: NchwcTransformer(each, config.block).run()),
         (config.packs, kernels.pack_weights),
     ]
     for applies, rewrite in passes:
@@ -104,7 +105,8 @@ class SessionReplay:
         self.settings, self.options, self.observed = settings, settings.options, observed
         options, cpu = settings.options, not settings.device.is_gpu
         packs = cpu and not options.disable_prepacking
-        config = OptimizerConfig(options.bounds, str(settings.precision), options.level, cpu, packs)
+        self.block = options.channel_block or local_block()
+        config = OptimizerConfig(options.bounds, str(settings.precision), options.level, cpu, packs, self.block)
         sequence = input_sequence(model, settings)
         self.source = sequence[0][0]
         self.trace, self._threads = Trace(), options.intra_op_num_threads or _USUAL_THREADS
