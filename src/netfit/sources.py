@@ -14,7 +14,7 @@ from netfit.errors import SettingError, require
 from netfit.formats import Mode, Model
 from netfit.formats.script import Script, as_model
 
-_PYTORCH_SOURCE = re.compile(r"(torchvision|timm|hf):.*|[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", re.S)
+_PYTORCH_SOURCE = re.compile(r"(torchvision|timm|hf):.*|([A-Za-z_][\w.]*|.+\.py):[A-Za-z_][\w.]*(\(.*)?", re.S)
 """A Windows path has a slash after its drive, so `m:factory` is a module. A file that exists wins over either."""
 
 
@@ -36,7 +36,7 @@ def load_model(source: object, mode: Mode = "infer", prefer: Sequence[str] = ())
     given = repr(source) if isinstance(source, str) else f"an object of type {type(source).__name__}"
     raise SettingError(
         f"model: {given} is not a model; pass a path, zoo:NAME, torchvision:NAME, timm:NAME, hf:REPO, "
-        "package.module:factory or a torch.nn.Module"
+        "file.py:factory, package.module:factory or a torch.nn.Module"
     )
 
 

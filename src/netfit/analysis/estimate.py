@@ -206,14 +206,14 @@ def estimate(
     batch: int | None = None,
     input: object = None,
     precision: str | None = None,
-    optimizer: str | None = None,
+    optimizer: object = None,
     options: Mapping[str, Any] | None = None,
     budget: Size | None = None,
     in_use: Size | None = None,
 ) -> Estimate:
     """Replay what `runtime` allocates for `model`, without running it.
 
-    `model` is a path, `zoo:NAME`, `torchvision:NAME`, `timm:NAME`, `hf:REPO`, `package.module:factory`, a
+    `model` is a path, `zoo:NAME`, `torchvision:NAME`, `timm:NAME`, `hf:REPO`, `file.py:factory`, a
     `torch.nn.Module` or a `Script`. A setting left out takes the model's or the runtime's default. `mode=None` takes
     what the file is for: training for a solver file, otherwise inference. A card or a `budget`, less `in_use`, gives a
     verdict.

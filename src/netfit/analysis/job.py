@@ -30,7 +30,7 @@ class JobSettings(TypedDict, total=False):
     batch: int | None
     input: object
     precision: str | None
-    optimizer: str | None
+    optimizer: object
     options: Mapping[str, Any] | None
     budget: Size | None
     in_use: Size | None
@@ -105,8 +105,12 @@ def prepare(source: object, **given: Unpack[JobSettings]) -> Job:
         if name == "input_files" and name not in known:
             raise SettingError(f"{runtime.name} takes no input files; give their size with --input, or leave them out")
         if name not in known:
-            raise SettingError(f"{runtime.name} has no option {name!r}. {every_choice(str(name), known)}")
+            elsewhere = runtime.not_an_option(model, name, options[name])
+            raise SettingError(f"{runtime.name} has no option {name!r}. {elsewhere}{every_choice(str(name), known)}")
     device = _device(runtime, given.get("device"), given.get("in_use"), options.pop("context", None))
+    optimizer = given.get("optimizer")
+    if runtime.other_optimizers and mode == "train" and str(optimizer).strip().lower() not in runtime.optimizers:
+        options, optimizer = {runtime.other_optimizers: optimizer, **options}, None
     batch, shape, precision = given.get("batch"), given.get("input"), given.get("precision")
     settings = Settings(
         device=device,
@@ -115,7 +119,7 @@ def prepare(source: object, **given: Unpack[JobSettings]) -> Job:
         batch=None if batch is None else parse_count(batch, "batch"),
         input=None if shape is None else parse_input(shape),
         precision=None if precision is None else choice(*runtime.precisions)(precision, f"precision on {runtime.name}"),
-        optimizer=_optimizer(runtime, mode, given.get("optimizer")),
+        optimizer=_optimizer(runtime, mode, optimizer),
         budget=_budget(device, given.get("budget")),
     )
     named_options = [name for name, value in options.items() if value is not None]
@@ -180,7 +184,7 @@ def _budget(device: Device, budget: Size | None) -> int | None:
     return total - device.in_use
 
 
-def _optimizer(runtime: Runtime[Any, Any], mode: str, optimizer: str | None) -> str | None:
+def _optimizer(runtime: Runtime[Any, Any], mode: str, optimizer: object) -> str | None:
     if optimizer is None:
         return None
     if mode != "train":

@@ -73,7 +73,7 @@ class ScaleSearch:
 
     def _predicted(self) -> Most:
         """Replay the value that the replays so far point to, until one that fits is next to one that does not."""
-        probes = [*(self._present or [min(_FIRST_GUESS, self._count // 2)]), 0, self._count // 2, self._count - 1]
+        probes = [*self._present, min(_FIRST_GUESS, self._count // 2), 0, self._count // 2, self._count - 1]
         if all(self.failure(index) for index in probes if 0 <= index < self._count):
             raise self._nothing_runs()
         streak, rose = 0, None

@@ -46,6 +46,8 @@ class Runtime(ABC, Generic[Network, RuntimeOptions]):
     modes: ClassVar[Sequence[Mode]] = ("infer", "train")
     precisions: ClassVar[Sequence[str]] = ("fp32",)
     optimizers: ClassVar[Sequence[str]] = ()
+    other_optimizers: ClassVar[str] = ""
+    """The option that takes any optimizer not among those, if there is one."""
     options: type[RuntimeOptions]
     runs_for_real: ClassVar[bool] = False
     """Whether netfit can start the real program itself, through `real_run`."""
@@ -80,6 +82,10 @@ class Runtime(ABC, Generic[Network, RuntimeOptions]):
         self, model: Model[Network], before: Settings[RuntimeOptions], after: Settings[RuntimeOptions]
     ) -> Sequence[str]:
         """The lines of configuration, flags or code that take the real runtime from `before` to `after`."""
+
+    def not_an_option(self, model: Model[Network], name: str, value: object) -> str:
+        """A sentence on where else a setting may belong that is none of its options, ending in a space; or nothing."""
+        return ""
 
     def search_allowance(self, replay: Replay) -> int:
         """`search_replays` for jobs like the one that gave `replay`, where their cost varies."""

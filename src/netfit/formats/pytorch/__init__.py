@@ -20,7 +20,7 @@ _LIBRARIES: dict[str, Callable[[str, str], Network]] = {"torchvision": Torchvisi
 
 
 def load(source: Any) -> Model[Network]:
-    """An `nn.Module`, `torchvision:NAME`, `timm:NAME`, `hf:REPO` or `package.module:factory`."""
+    """An `nn.Module`, `torchvision:NAME`, `timm:NAME`, `hf:REPO`, `file.py:factory` or `package.module:factory`."""
     if isinstance(source, nn.Module):
         return Model(type(source).__name__, "pytorch", Instance(source))
     library, _, name = source.partition(":")

@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from netfit.errors import NetfitError, SettingError
+from netfit.formats.pytorch import detectors
 from netfit.formats.pytorch.internals import own_parameters, submodules
 from netfit.formats.pytorch.weightless import without_weights
 from netfit.shapes import Shape
@@ -39,6 +40,8 @@ class Network(ABC):
     """A way to build one model, and to make up inputs for it."""
 
     runs_user_code: ClassVar[bool] = False
+    takes_arguments: ClassVar[bool] = False
+    """Whether its name can be followed by arguments in brackets."""
 
     def __init__(self, source: str | nn.Module) -> None:
         self.source = source
@@ -59,12 +62,22 @@ class Network(ABC):
 
     def default_shape(self) -> Shape | None:
         """One sample's shape, where the model says what it is."""
+        if detectors.is_detector(self.template()):
+            return detectors.PHOTO
         first = first_layer(self.template())
         if isinstance(first, nn.Conv2d):
             return first.in_channels or 3, IMAGE_SIDE, IMAGE_SIDE
         if isinstance(first, nn.Linear) and first.in_features:
             return (first.in_features,)
         return (TOKENS,) if isinstance(first, nn.Embedding) else None
+
+    def variant(self, classes: int | None, *, training: bool) -> str:
+        """A sentence on what was built, where the name leaves a choice that changes the memory."""
+        return ""
+
+    def other_input(self, shape: Shape) -> str:
+        """How to build it for samples of this shape, if it is built for one size and that is not it."""
+        return ""
 
     def longest_sequence(self) -> int | None:
         return None
@@ -78,6 +91,8 @@ class Network(ABC):
 
     def feed(self, module: nn.Module, shape: Shape, dtype: torch.dtype, device: torch.device) -> Feed:
         """Made-up inputs of a full `shape`."""
+        if detectors.is_detector(module):
+            return Feed(detectors.images_and_targets(module, shape, dtype, device), {})
         are_tokens = self.takes_tokens() and len(shape) <= 2
         return Feed((made_up(shape, torch.long if are_tokens else dtype, device),), {})
 
@@ -120,6 +135,8 @@ def isolated_globals() -> Iterator[None]:
     with _one_at_a_time, warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr), ExitStack() as restore:
         restore.enter_context(torch.inference_mode(False))
         restore.callback(torch.set_autocast_enabled, "cpu", torch.is_autocast_enabled("cpu"))
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # The little that is really computed is slower on several, if the cores are busy.
         restore.callback(logging.disable, logging.root.manager.disable)
         restore.callback(torch.set_rng_state, torch.get_rng_state())
         restore.callback(np.random.set_state, np.random.get_state())

@@ -1,19 +1,15 @@
-"""A user's own module, given as an object or as `package.module:factory`."""
+"""A user's own module, given as an object or as `file.py:factory` or `package.module:factory`."""
 
 from __future__ import annotations
-
-import os
-import pkgutil
-import sys
-from contextlib import redirect_stdout
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from netfit.errors import SettingError
 from netfit.formats.pytorch.internals import submodules
-from netfit.formats.pytorch.network import Network, refusing
+from netfit.formats.pytorch.libraries import without_downloads
+from netfit.formats.pytorch.network import Network
+from netfit.formats.pytorch.references import import_object
 from netfit.formats.pytorch.weightless import HOST, copy_with, lazy_like
 
 
@@ -37,7 +33,7 @@ class Instance(Network):
 class Factory(Network):
     """A function or class of the user's that builds a module."""
 
-    runs_user_code = True
+    runs_user_code = takes_arguments = True
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
@@ -45,22 +41,11 @@ class Factory(Network):
 
     def build(self, classes: int | None) -> nn.Module:
         _refuse_classes(self.name, classes)
-        module = self.factory if isinstance(self.factory, nn.Module) else self.factory()
+        with without_downloads():
+            module = self.factory if isinstance(self.factory, nn.Module) else self.factory()
         if not isinstance(module, nn.Module):
             raise SettingError(f"{self.name} gave a {type(module).__name__}; it must return a torch.nn.Module")
         return _unwrapped(module, self.name)
-
-
-def import_object(reference: str, what: str) -> Any:
-    """What `package.module:name` refers to. As with `python -m`, the working folder is searched first."""
-    folder = os.getcwd()
-    sys.path.insert(0, folder)
-    try:
-        problem = f"{what}: {reference} could not be imported; write it like package.module:name"
-        with refusing(problem), redirect_stdout(sys.stderr):
-            return pkgutil.resolve_name(reference)
-    finally:
-        sys.path.remove(folder)
 
 
 def _unwrapped(module: nn.Module, name: str) -> nn.Module:

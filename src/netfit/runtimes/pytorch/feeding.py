@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from torch.nn import functional
 from netfit.errors import SettingError
 from netfit.formats.pytorch import Feed, Network
 from netfit.formats.pytorch.internals import tree_leaves, tree_map_only
-from netfit.formats.pytorch.network import made_up, refusing
-from netfit.formats.pytorch.own import import_object
+from netfit.formats.pytorch.network import first_layer, made_up, refusing
+from netfit.formats.pytorch.references import import_object
+from netfit.formats.pytorch.weightless import copy_with
 from netfit.runtimes.pytorch.options import PyTorchSettings
 
 _INTEGER_INPUT = re.compile(r"(^|_)(ids?|idx|index|indices|tokens?|labels?|positions|attention_mask)$")
@@ -47,13 +49,29 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
+def samples_listed(example: Any, module: nn.Module) -> list[Tensor]:
+    """The first argument, if it is a list with a tensor for each sample, and not of tensors that each hold a batch.
+
+    Such samples differ in length, or have a list of targets beside them, or are images without a batch axis.
+    """
+    arguments = example.values() if isinstance(example, Mapping) else example if type(example) is tuple else [example]
+    first, *others = (each for each in arguments if tensors_in(each))
+    if type(first) not in (list, tuple) or not all(isinstance(each, Tensor) and each.dim() for each in first):
+        return []
+    has_targets = any(type(each) in (list, tuple) and isinstance(each[0], Mapping) for each in others)
+    are_images = first[0].dim() == 3 and isinstance(first_layer(module), nn.Conv2d)
+    differ = len({len(each) for each in first}) > 1 == len({each.dim() for each in first})
+    return list(first) if has_targets or are_images or differ else []
+
+
 def make_feed(
     network: Network, module: nn.Module, settings: PyTorchSettings, dtype: torch.dtype, on: torch.device
 ) -> Feed:
     assert settings.batch is not None
     assert settings.input is not None
     if (example := example_data(settings.options.example, "example")) is not None:
-        example = placed(dict(example) if isinstance(example, Mapping) else example, settings.batch, dtype, on)
+        listed = len(samples_listed(example, module))
+        example = placed(dict(example) if isinstance(example, Mapping) else example, settings.batch, dtype, on, listed)
         if isinstance(example, dict):
             return Feed((), example)
         return Feed(example if isinstance(example, tuple) else (example,), {})
@@ -67,19 +85,32 @@ def _dtype_of(name: str, floating: torch.dtype) -> torch.dtype:
     return torch.long if _INTEGER_INPUT.search(name) else floating
 
 
-def placed(data: Any, batch: int, dtype: torch.dtype, device: torch.device) -> Any:
-    """A copy of a user's tensors on the device, with their samples cut or repeated to make `batch`."""
-    samples = next((len(tensor) for tensor in tensors_in(data) if tensor.dim()), batch)
+def placed(data: Any, batch: int, dtype: torch.dtype, device: torch.device, listed: int = 0) -> Any:
+    """A copy of a user's tensors on the device, with their samples cut or repeated to make `batch`.
 
-    def place(tensor: Tensor) -> Tensor:
+    If the samples come in lists, `listed` is their number, and `data` holds the arguments or is one such list.
+    """
+    samples = listed or next((len(tensor) for tensor in tensors_in(data) if tensor.dim()), batch)
+
+    def argument(value: Any) -> Any:
+        if type(value) in (list, tuple) and len(value) == listed:
+            one = partial(tree_map_only, Tensor, partial(place, samples=0))
+            return type(value)(one(value[index % listed]) for index in range(batch))
+        return tree_map_only(Tensor, place, value)
+
+    def place(tensor: Tensor, samples: int = samples) -> Tensor:
         kind = dtype if tensor.dtype == torch.float32 else tensor.dtype
-        if tensor.dim() and len(tensor) == samples != batch:
+        if tensor.dim() and 0 < len(tensor) == samples != batch:
             moved = _repeated(tensor.detach(), torch.zeros(batch, *tensor.shape[1:], dtype=kind, device=device))
         else:
             moved = tensor.detach().to(device, kind, copy=True)
         return moved.requires_grad_(tensor.requires_grad)
 
-    return tree_map_only(Tensor, place, data)
+    if not listed:
+        return tree_map_only(Tensor, place, data)
+    if isinstance(data, dict):
+        return {name: argument(value) for name, value in data.items()}
+    return tuple(map(argument, data)) if type(data) is tuple else argument(data)
 
 
 def _repeated(samples: Tensor, batch: Tensor) -> Tensor:
@@ -96,8 +127,10 @@ class Objective:
 
     def __init__(self, settings: PyTorchSettings, dtype: torch.dtype, device: torch.device) -> None:
         assert settings.batch is not None
-        self.function: Callable[..., Tensor] | None = given(settings.options.loss, "loss")
-        self.target = placed(example_data(settings.options.target, "target"), settings.batch, dtype, device)
+        self.function: Callable[..., Tensor] | None = _loss_function(settings.options.loss, device)
+        target = example_data(settings.options.target, "target")
+        is_listed = type(target) is list and isinstance(target[0], Mapping)
+        self.target = placed(target, settings.batch, dtype, device, len(target) if is_listed else 0)
 
     def __call__(self, output: Any) -> Tensor:
         if self.function is None:
@@ -105,7 +138,7 @@ class Objective:
         if _required_arguments(self.function) < 2:
             return self.function(output)
         if self.target is None:
-            name = getattr(self.function, "__name__", type(self.function).__name__)
+            name = name_of(self.function)
             scores = _floating_outputs(output)[0]
             self.target = torch.zeros_like(scores) if _ELEMENTWISE_LOSS.search(name) else _class_indices(scores)
         return self.function(output, self.target)
@@ -127,6 +160,30 @@ class Objective:
         if self.target is None:
             self.target = _class_indices(scores)
         return functional.cross_entropy(scores, self.target)
+
+
+def name_of(function: Any) -> str:
+    """Of a function, a class or an object, also with arguments bound."""
+    inner = function.func if isinstance(function, partial) else function
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+def _loss_function(option: Any, device: torch.device) -> Any:
+    """A class is built, and a module's own tensors go to the device. A bare name is one of PyTorch's."""
+    if isinstance(option, str) and re.fullmatch(r"\w+(\(.*)?", option):
+        option = f"torch.nn{'' if option[0].isupper() else '.functional'}:{option}"
+    function = given(option, "loss")
+    if isinstance(function.func if isinstance(function, partial) else function, type):
+        with refusing(f"loss: {name_of(function)} could not be built; give its arguments, or pass an instance"):
+            function = function()
+    if isinstance(function, nn.Module) and function.state_dict():
+        return copy_with(function, lambda tensor: _moved(tensor, device))
+    return function
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    moved = tensor.detach().to(device, copy=True)
+    return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
 
 
 def _floating_outputs(output: Any) -> list[Tensor]:

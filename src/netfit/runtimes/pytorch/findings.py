@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from netfit.memory import Buffer, Category, Timeline
 from netfit.runtimes import Finding
+from netfit.runtimes.pytorch.feeding import name_of
 from netfit.runtimes.pytorch.options import PyTorchSettings
+from netfit.runtimes.pytorch.own_optimizer import optimizer_factory
 from netfit.runtimes.pytorch.pressure import least_needed
 from netfit.runtimes.pytorch.recording import Recording
 from netfit.runtimes.pytorch.roles import TensorRole
@@ -29,9 +31,11 @@ def findings(recording: Recording, settings: PyTorchSettings, timeline: Timeline
 
 def _optimizer(settings: PyTorchSettings, held: Sequence[Buffer], fullest: Sequence[Buffer]) -> Iterator[Finding]:
     state = total(buffer for buffer in held if buffer.role is TensorRole.OPTIMIZER_STATE)
+    own = settings.options.optimizer_class
+    name = settings.optimizer if own is None else name_of(optimizer_factory(own))
     yield Finding(
         "optimizer-state",
-        f"{settings.optimizer} keeps {format_size(state)} of state, from the first step's end onwards.",
+        f"{name} keeps {format_size(state)} of state, from the first step's end onwards.",
         state,
         "It does not depend on the batch. Freezing layers, or an optimizer with less state, shrinks it.",
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Mapping
 
-from netfit.formats.pytorch import Network
+from netfit.formats.pytorch import Network, detectors
 from netfit.runtimes.pytorch.loop import DTYPES, OPTIMIZERS, optimizer_keywords
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.units import format_shape
@@ -45,6 +45,8 @@ def _training_step(network: Network, before: PyTorchSettings, after: PyTorchSett
     scaled = amp and after.device.is_gpu
     if network.has_own_loss() and after.options.loss is None:
         batch, body = "inputs", ["output = model(**inputs)", "loss = output.loss"]
+    elif detectors.is_detector(network.template(after.options.num_classes)) and after.options.loss is None:
+        batch, body = "(images, targets)", ["output = model(images, targets)", "loss = sum(output.values())"]
     else:
         batch, body = "(inputs, target)", ["output = model(inputs)", "loss = criterion(output, target)"]
     if amp:

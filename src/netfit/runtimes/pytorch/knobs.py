@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from netfit.errors import NetfitError
-from netfit.formats.pytorch import Network
+from netfit.formats.pytorch import Network, detectors
 from netfit.formats.pytorch.internals import BatchNorm
 from netfit.memory import Category
 from netfit.runtimes import Harm, Knob, Scale, Step
@@ -154,6 +154,8 @@ def _input_shapes(network: Network, settings: PyTorchSettings) -> list[Shape]:
     shape = settings.input
     if shape is None or isinstance(shape, Mapping) or settings.options.example is not None:
         return []
+    if detectors.is_detector(network.template(settings.options.num_classes)):
+        return []  # It resizes its images itself.
     # An image's height and width; or a sequence's length, which may come first or last.
     for axes in [(len(shape) - 2, len(shape) - 1)] if len(shape) > 2 else [(axis,) for axis in range(len(shape))]:
         present = max(shape[axis] for axis in axes)

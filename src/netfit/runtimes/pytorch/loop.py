@@ -17,6 +17,7 @@ from netfit.runtimes.pytorch.feeding import Objective, given, make_feed
 from netfit.runtimes.pytorch.language.adamw8bit import AdamW8bit
 from netfit.runtimes.pytorch.language.generating import generate
 from netfit.runtimes.pytorch.options import PyTorchSettings
+from netfit.runtimes.pytorch.own_optimizer import OTHER, make_optimizer
 
 OPTIMIZERS = {
     "sgd": "SGD",
@@ -74,7 +75,9 @@ class Loop:
             raise SettingError(
                 "mode: no parameter of the model requires a gradient; unfreeze some, or use --mode infer"
             )
-        if self.settings.optimizer in OPTIMIZERS:
+        if self.settings.optimizer == OTHER:
+            self.optimizer = make_optimizer(self.settings.options.optimizer_class, trained, _LEARNING_RATE)
+        elif self.settings.optimizer in OPTIMIZERS:
             kind = getattr(torch.optim, OPTIMIZERS[self.settings.optimizer])
             self.optimizer = kind(trained, lr=_LEARNING_RATE, **optimizer_keywords(self.settings))
         elif self.settings.optimizer == "adamw8bit":
@@ -83,7 +86,7 @@ class Loop:
 
     def step(self) -> None:
         """One forward pass, one whole training step or one whole generation."""
-        with torch.set_grad_enabled(self.settings.training):
+        with torch.set_grad_enabled(self.settings.training or self.settings.options.no_grad is False):
             if self.own_step:
                 args = self.feed.args
                 inputs = self.feed.kwargs or (args[0] if len(args) == 1 else args)

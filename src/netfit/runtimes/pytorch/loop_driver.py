@@ -35,8 +35,8 @@ _MOST_PASSES = 2
 """With accumulation, every pass after the second allocates as the second does."""
 
 
-def record(network: Network, settings: PyTorchSettings) -> Recording:
-    """Load the model, and take two steps."""
+def record(network: Network, settings: PyTorchSettings, steps: int = 2) -> Recording:
+    """Load the model, and take one or two steps."""
     options = settings.options
     network = as_loaded(network, settings)
     template = network.template(options.num_classes)
@@ -45,7 +45,7 @@ def record(network: Network, settings: PyTorchSettings) -> Recording:
     recorder = pretend.recorder
     recorder.assumptions.selected, recorder.assumptions.item = options.selected, options.item
     with isolated_globals(), _explaining(network, settings, recorder), pretend:
-        loop, trace = _run(network, template, settings, pretend)
+        loop, trace = _run(network, template, settings, pretend, steps)
     trained = settings.training and not loop.own_step
     parameters = loop.module.named_parameters() if trained else ()
     return Recording(
@@ -60,7 +60,7 @@ def record(network: Network, settings: PyTorchSettings) -> Recording:
 
 
 def _run(
-    network: Network, template: nn.Module, settings: PyTorchSettings, pretend: PretendDevice
+    network: Network, template: nn.Module, settings: PyTorchSettings, pretend: PretendDevice, steps: int
 ) -> tuple[Loop, Trace]:
     recorder = pretend.recorder
     copies = TracedCopies(recorder, converted_dtype(template, settings))
@@ -76,7 +76,7 @@ def _run(
         assign_state(recorder, [])
         return loop, trace_generation(loop.module, loop.feed.kwargs, settings, recorder)
     runs_user_code = network.runs_user_code or loop.own_step or loop.objective.function
-    for phase in (Phase.FIRST_RUN, Phase.STEADY):
+    for phase in (Phase.FIRST_RUN, Phase.STEADY)[:steps]:
         recorder.trace.begin(phase)
         with running_user_code(copies) if runs_user_code else nullcontext():
             loop.step()
@@ -112,9 +112,15 @@ def _explaining(network: Network, settings: PyTorchSettings, recorder: Recorder)
             place += f" at {line}"
         shape = format_value(settings.input or ())
         remedy = "Check --input and --batch, or pass real inputs as the option `example`"
-        own = [f"`{name}`" for name in ("loss", "target", "step") if name in settings.options.to_dict()]
+        own = [
+            f"`{name}`" for name in ("loss", "target", "step", "optimizer_class") if name in settings.options.to_dict()
+        ]
         if own and not layer:
             remedy = f"Check your {format_names(own)}, and --input"
+        elif isinstance(settings.input, tuple) and (other := network.other_input(settings.input)):
+            remedy = f"It is built for one size of input; for this one, write {other}"
+        elif settings.batch == 1 and layer and "BatchNorm" in layer.kind and isinstance(error, ValueError):
+            remedy = "Batch norm cannot train on one value; add --batch 2, or more"
         raise SettingError(
             f"{network.name} fails{place} on a batch of {settings.batch} with input {shape} "
             f"({summary(error)}). {remedy}"

@@ -20,7 +20,7 @@ def _allocator(value: Any, name: str) -> str:
 
 def _function(value: Any, name: str) -> Any:
     if not callable(value) and not isinstance(value, str):
-        raise SettingError(f"{name}: {value!r:.60} is not a function; pass one, or name it as package.module:name")
+        raise SettingError(f"{name}: {value!r:.60} is not a function; pass one, or name it as file.py:name")
     return value
 
 
@@ -36,6 +36,7 @@ class PyTorchOptions(LanguageOptions, ServingOptions):
     num_classes: int | None = option(count(), "Size of the head, for a torchvision, timm or hf model.")
     threads: int | None = option(count(), "Threads on the CPU. Default: this machine's cores.")
     keep_output: bool | None = option(flag, "The last step's output is held during the next. Default: in training.")
+    no_grad: bool | None = option(flag, "Inference runs under torch.no_grad(). Default: it does.")
     accumulate: int | None = option(count(), "Batches whose gradients are summed for each update.")
     momentum: float | None = option(number(0, 1), "Momentum of SGD or RMSprop.")
     foreach: bool | None = option(flag, "The optimizer updates all parameters at once. Default: on a GPU.")
@@ -46,6 +47,7 @@ class PyTorchOptions(LanguageOptions, ServingOptions):
     example: Any = option(_data, "Real inputs: a tensor, a tuple of arguments or a dict of keywords.")
     target: Any = option(_data, "What the loss compares the output with.")
     loss: Any = option(_function, "loss(output, target) or loss(output). Default: the head's own, or cross-entropy.")
+    optimizer_class: Any = option(_data, "Any optimizer's class or factory. --optimizer takes one too.")
     step: Any = option(_function, "step(model, inputs, optimizer), in place of netfit's whole step.")
     selected: float | None = option(number(0, 1), "Share of elements that a data-dependent selection keeps.")
     item: float | None = option(number(), "What a value read from a tensor is taken to be.")

@@ -10,6 +10,7 @@ from netfit.devices.context import Stack
 from netfit.formats import Model
 from netfit.formats.pytorch import Network
 from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale, serving
+from netfit.runtimes.pytorch.caveats import caveats
 from netfit.runtimes.pytorch.findings import findings
 from netfit.runtimes.pytorch.instructions import instructions
 from netfit.runtimes.pytorch.knobs import knobs, scales
@@ -30,11 +31,17 @@ class PyTorch(Runtime[Network, PyTorchOptions]):
     modes = ("infer", "train", "generate")
     precisions = ("fp32", "fp16", "bf16", "amp", "auto")
     optimizers = (*OPTIMIZERS, "adamw8bit", "none")
+    other_optimizers = "optimizer_class"
     options = PyTorchOptions
     runs_for_real = True
     search_replays = 60
     weight_roles = (TensorRole.PARAMETER_GRADIENTS,)
     stack = Stack.PYTORCH
+
+    def not_an_option(self, model: Model[Network], name: str, value: object) -> str:
+        if not model.network.takes_arguments:
+            return ""
+        return f"If it is an argument of the model, write '{model.name.partition('(')[0]}({name}={value})'. "
 
     def resolve(self, model: Model[Network], settings: PyTorchSettings) -> PyTorchSettings:
         return resolve(model.network, settings)
@@ -45,7 +52,11 @@ class PyTorch(Runtime[Network, PyTorchOptions]):
 
     def _one_request(self, model: Model[Network], settings: PyTorchSettings) -> Replay:
         recording = recording_of(model.network, settings)
-        return replace(as_replay(recording, settings.device), explain=partial(findings, recording, settings))
+        return replace(
+            as_replay(recording, settings.device),
+            explain=partial(findings, recording, settings),
+            caveats=partial(caveats, model.network, settings, recording),
+        )
 
     def knobs(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Knob]:
         return [*knobs(model.network, serving.alone(settings)), *serving.knobs(settings)]

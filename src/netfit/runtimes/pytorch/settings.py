@@ -12,15 +12,26 @@ from netfit.devices.host import usable_cores
 from netfit.errors import SettingError, suggestion
 from netfit.formats.pytorch import Network
 from netfit.runtimes.pytorch.checkpointing import check_blocks
-from netfit.runtimes.pytorch.feeding import example_data, tensors_in
+from netfit.runtimes.pytorch.feeding import example_data, samples_listed, tensors_in
 from netfit.runtimes.pytorch.language.settings import resolve_language, with_images
-from netfit.runtimes.pytorch.loop import DTYPES, own_dtype
+from netfit.runtimes.pytorch.loop import DTYPES, OPTIMIZERS, own_dtype
 from netfit.runtimes.pytorch.options import PyTorchSettings
+from netfit.runtimes.pytorch.own_optimizer import OTHER, optimizer_factory
 from netfit.shapes import InputSpec
 
 FUSABLE = ("sgd", "adam", "adamw", "adagrad")
 
-_TRAINING_ONLY = ("accumulate", "checkpoint", "foreach", "freeze", "fused", "loss", "momentum", "target")
+_TRAINING_ONLY = (
+    "accumulate",
+    "checkpoint",
+    "foreach",
+    "freeze",
+    "fused",
+    "loss",
+    "momentum",
+    "target",
+    "optimizer_class",
+)
 
 
 def resolve(network: Network, settings: PyTorchSettings) -> PyTorchSettings:
@@ -49,12 +60,17 @@ def resolve(network: Network, settings: PyTorchSettings) -> PyTorchSettings:
 
 
 def _for_training(template: nn.Module, settings: PyTorchSettings) -> PyTorchSettings:
+    settings = _with_own_optimizer(settings)
     optimizer, given = settings.optimizer or "adam", settings.options
+    if given.no_grad:
+        raise SettingError("no_grad: training needs gradients; leave it out, or use --mode infer")
     by_default = settings.device.is_gpu and not given.fused and optimizer != "adafactor"
     foreach = by_default if given.foreach is None else given.foreach
     options = replace(
         given, accumulate=given.passes, momentum=given.momentum or 0.0, fused=bool(given.fused), foreach=foreach
     )
+    if optimizer == OTHER:
+        options = replace(options, foreach=None, fused=None, momentum=None)
     if options.fused and optimizer not in FUSABLE:
         raise SettingError(f"fused: PyTorch has no fused {optimizer}; leave it out, or use {', '.join(FUSABLE)}")
     if options.fused and options.foreach:
@@ -71,10 +87,31 @@ def _for_training(template: nn.Module, settings: PyTorchSettings) -> PyTorchSett
     return replace(settings, optimizer=optimizer, options=options)
 
 
+def _with_own_optimizer(settings: PyTorchSettings) -> PyTorchSettings:
+    """A class that netfit knows goes by its name, so that `fit` can turn its implementation."""
+    options = settings.options
+    if options.optimizer_class is None:
+        if settings.optimizer == OTHER:
+            raise SettingError("optimizer: say which, with a name such as nadam or with package.module:Class")
+        return settings
+    if settings.optimizer not in (None, OTHER):
+        raise SettingError("optimizer_class: --optimizer names another; leave one of the two out")
+    factory = optimizer_factory(options.optimizer_class)
+    for name, known in OPTIMIZERS.items():
+        if factory is getattr(torch.optim, known):
+            return settings.changed({"optimizer": name, "optimizer_class": None})
+    for name in ("foreach", "fused", "momentum"):
+        if getattr(options, name) is not None:
+            raise SettingError(f"{name}: give it as the optimizer's own argument, as in 'nadam(foreach=False)'")
+    return replace(settings, optimizer=OTHER)
+
+
 def _batch_and_input(network: Network, settings: PyTorchSettings) -> tuple[int, InputSpec]:
     shape = settings.input
     if (example := example_data(settings.options.example, "example")) is not None:
         first = next((tensor for tensor in tensors_in(example) if tensor.dim()), torch.empty(1))
+        if listed := samples_listed(example, network.template(settings.options.num_classes)):
+            first = torch.empty(len(listed), *listed[0].shape, device="meta")
         if not len(first):
             raise SettingError("example: it has no samples; pass a batch of at least one")
         if shape not in (None, first.shape[1:] or (1,)):

@@ -245,9 +245,12 @@ def _zeros(size: int) -> UntypedStorage:
 
 
 def _laid_out(results: Sequence[Tensor], layouts: Sequence[tuple[_View, int]]) -> list[UntypedStorage]:
-    storages = [_zeros(size) for _, size in layouts]
-    for result, (view, _), storage in zip(results, layouts, storages, strict=True):
-        view.over(storage).copy_(result)
+    storages = []
+    for result, (view, size) in zip(results, layouts, strict=True):
+        is_laid_out = _layout(result) == (view, size) and not (result.is_conj() or result.is_neg())
+        storages.append(result.untyped_storage() if is_laid_out else _zeros(size))
+        if not is_laid_out:
+            view.over(storages[-1]).copy_(result)
     return storages
 
 
