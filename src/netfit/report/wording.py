@@ -179,7 +179,8 @@ def fit_headline(fit: Fit) -> str:
             f"is not known. With {fit.vary[0]}={format_value(fit.most)} it {needs}, within {room(fit.best)}."
         )
     if fit.most is not None:
-        return f"The most that fits {room(fit.best)} is {fit.vary[0]}={format_value(fit.most)}: it {needs}."
+        extreme = "smallest number of cards that fits" if fit.vary[0] == "gpus" else "most that fits"
+        return f"The {extreme} {room(fit.best)} is {fit.vary[0]}={format_value(fit.most)}: it {needs}."
     return f"Fits {f'with {changes}' if changes else 'as it is'}: {needs}, within {room(fit.best)}."
 
 

@@ -25,6 +25,8 @@ class Harm(IntEnum):
     RECIPE = 3
     """A changed training recipe: effective batch, optimizer, augmentation."""
     RESOLUTION = 4
+    HARDWARE = 5
+    """More cards."""
 
 
 @dataclass(frozen=True)

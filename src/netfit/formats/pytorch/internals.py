@@ -56,6 +56,18 @@ def is_traced(tensor: Tensor) -> bool:
         return bool(_is_meta(tensor))
 
 
+def is_wrapper(kind: type) -> bool:
+    """Whether tensors of a class only wrap others, as a DTensor wraps its rank's share."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
+def unwrapped(tensor: Any) -> Tensor:
+    """The first tensor inside a wrapper, or the tensor itself."""
+    while is_wrapper(type(tensor)):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor  # type: ignore[no-any-return]
+
+
 def id_of_storage(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
@@ -156,8 +168,9 @@ class DeviceInterceptor(Interceptor):  # type: ignore[no-untyped-call]
 
 
 def device_interceptor() -> Any:
-    """This thread's, unless it is handling an operator now."""
-    return _mode_in(_FAKE_SLOT)
+    """This thread's, unless it is handling an operator now, or PyTorch's own fake tensors have taken its place."""
+    mode = _mode_in(_FAKE_SLOT)
+    return mode if isinstance(mode, DeviceInterceptor) else None
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from netfit.formats.pytorch import Network, detectors
 from netfit.runtimes.pytorch.loop import DTYPES, OPTIMIZERS, optimizer_keywords
 from netfit.runtimes.pytorch.options import PyTorchSettings
+from netfit.runtimes.pytorch.parallel.settings import parallel_lines
 from netfit.units import format_shape
 
 _WIDTH = 72
@@ -15,7 +16,7 @@ _WIDTH = 72
 
 def instructions(network: Network, before: PyTorchSettings, after: PyTorchSettings) -> list[str]:
     loop = _training_step(network, before, after) if after.training else _inference(before, after)
-    return [*_setup(before, after), *loop]
+    return [*parallel_lines(network, before, after), *_setup(before, after), *loop]
 
 
 def _setup(before: PyTorchSettings, after: PyTorchSettings) -> Iterator[str]:

@@ -13,6 +13,7 @@ from netfit.runtimes import Harm, Knob, Scale, Step
 from netfit.runtimes.knobs import divisors
 from netfit.runtimes.pytorch.blocks import WHOLE_PASS, find_blocks
 from netfit.runtimes.pytorch.options import PyTorchSettings
+from netfit.runtimes.pytorch.parallel.settings import gpus_knobs
 from netfit.runtimes.pytorch.plans import checkpoint_plans
 from netfit.runtimes.pytorch.recording import Recording
 from netfit.runtimes.pytorch.recordings import recording_of
@@ -45,7 +46,8 @@ def knobs(network: Network, settings: PyTorchSettings) -> list[Knob]:
     found = [_implementation(settings), _checkpoint(network, settings)] if settings.training else []
     if settings.options.step is None:
         found += [_micro_batch(network, settings), _keep_output(settings), _precision(settings)]
-    return [_if_it_matters(knob, network, settings) for knob in (*found, _input(network, settings)) if knob.steps]
+    found = [_if_it_matters(knob, network, settings) for knob in (*found, _input(network, settings)) if knob.steps]
+    return [*found, *gpus_knobs(settings, recording_of(network, settings))]
 
 
 def _if_it_matters(knob: Knob, network: Network, settings: PyTorchSettings) -> Knob:

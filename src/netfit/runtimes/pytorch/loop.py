@@ -18,6 +18,7 @@ from netfit.runtimes.pytorch.language.adamw8bit import AdamW8bit
 from netfit.runtimes.pytorch.language.generating import generate
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.own_optimizer import OTHER, make_optimizer
+from netfit.runtimes.pytorch.parallel import spread
 
 OPTIMIZERS = {
     "sgd": "SGD",
@@ -61,6 +62,8 @@ class Loop:
         self.feed = make_feed(network, module, settings, own_dtype(module), device)
         if settings.mode == "generate" and settings.options.example is None:
             self.feed.kwargs.pop("decoder_input_ids", None)
+        self.called = spread(module, settings.options.parallel, device)
+        """The module, or what wraps it."""
         self.objective = Objective(settings, own_dtype(module), device)
         self.own_step: Callable[..., Any] | None = given(settings.options.step, "step")
         self.optimizer: torch.optim.Optimizer | None = None
@@ -90,7 +93,7 @@ class Loop:
             if self.own_step:
                 args = self.feed.args
                 inputs = self.feed.kwargs or (args[0] if len(args) == 1 else args)
-                self._keep(self.own_step(self.module, inputs, self.optimizer))
+                self._keep(self.own_step(self.called, inputs, self.optimizer))
             elif self.settings.training:
                 self._train()
             elif self.settings.mode == "generate":
@@ -100,7 +103,7 @@ class Loop:
                     self._forward()
 
     def _train(self) -> None:
-        self.module.zero_grad()
+        self.called.zero_grad()
         for _ in range(self.passes):
             with self._precision():
                 loss = self.objective(self._forward())
@@ -109,7 +112,7 @@ class Loop:
             self.optimizer.step()
 
     def _forward(self) -> Tensor:
-        output: Tensor = self.module(*self.feed.args, **self.feed.kwargs)
+        output: Tensor = self.called(*self.feed.args, **self.feed.kwargs)
         self._keep(output)
         return output
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import nn
 
@@ -22,13 +22,15 @@ from netfit.runtimes.pytorch.language.loading import as_loaded
 from netfit.runtimes.pytorch.language.quantized import from_pretrained
 from netfit.runtimes.pytorch.loop import Loop, converted_dtype
 from netfit.runtimes.pytorch.options import PyTorchSettings
+from netfit.runtimes.pytorch.parallel import among_ranks
 from netfit.runtimes.pytorch.pretend import PretendDevice
 from netfit.runtimes.pytorch.pretend.copies import TracedCopies, running_user_code
 from netfit.runtimes.pytorch.recording import Recording, number_layers
 from netfit.runtimes.pytorch.roles import TensorRole
+from netfit.runtimes.pytorch.tracing.ledger import Place
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 from netfit.runtimes.pytorch.tracing.sites import model_line
-from netfit.runtimes.pytorch.tracing.state import allocating, assign_state
+from netfit.runtimes.pytorch.tracing.state import allocating, assign_state, count_before_sharding
 from netfit.units import format_names, format_value
 
 _MOST_PASSES = 2
@@ -44,7 +46,7 @@ def record(network: Network, settings: PyTorchSettings, steps: int = 2) -> Recor
     pretend = PretendDevice(settings.device, threads=options.threads or 1, allocator=allocator)
     recorder = pretend.recorder
     recorder.assumptions.selected, recorder.assumptions.item = options.selected, options.item
-    with isolated_globals(), _explaining(network, settings, recorder), pretend:
+    with isolated_globals(), _explaining(network, settings, recorder), pretend, among_ranks(pretend, options.gpus):
         loop, trace = _run(network, template, settings, pretend, steps)
     trained = settings.training and not loop.own_step
     parameters = loop.module.named_parameters() if trained else ()
@@ -53,7 +55,7 @@ def record(network: Network, settings: PyTorchSettings, steps: int = 2) -> Recor
         number_layers(recorder.layers.visits, trace, settings.batch or 1),
         recorder.layers.visits,
         recorder.first_backward,
-        {name: each.nbytes for name, each in parameters if each.requires_grad and each.grad is None},
+        {name: each.nbytes for name, each in parameters if each.requires_grad and each.grad is None and each.numel()},
         recorder.assumptions.sentences(),
         pretend.was_sized,
     )
@@ -64,9 +66,15 @@ def _run(
 ) -> tuple[Loop, Trace]:
     recorder = pretend.recorder
     copies = TracedCopies(recorder, converted_dtype(template, settings))
-    with resident.moving_to(settings.device, template, recorder.trace), from_pretrained(template, recorder):
+    loading: AbstractContextManager[None] = from_pretrained(template, recorder)
+    if settings.options.is_sharded:  # FSDP itself moves it to the card, a block at a time.
+        copies.place, loading = Place.HOST, nullcontext()
+    with resident.moving_to(settings.device, template, recorder.trace), loading:
         module = copy_with(template, copies)
     recorder.layers.hook(module)
+    if settings.options.is_sharded:
+        copies = TracedCopies(recorder, copies.dtype)  # Nothing else may hold the whole weights.
+        count_before_sharding(recorder, module)
     loop = Loop(network, module, settings, pretend.device)
     loop.passes = min(loop.passes, _MOST_PASSES)
     _make_optimizer(loop, recorder)

@@ -25,6 +25,8 @@ class PyTorchRun(RealRun):
         importlib.import_module("torch._dynamo")  # Optimizers and model libraries load it, so the baseline counts it.
         self.network, self.settings = as_loaded(model.network, settings), settings
         self.device = torch.device("cuda" if settings.device.is_gpu else "cpu")
+        if settings.options.parallel:
+            raise SettingError("parallel: a model is measured in one process; measure your torchrun command instead")
         if settings.device.is_gpu and not torch.cuda.is_available():
             raise SettingError("device: PyTorch finds no CUDA GPU on this machine; use --device cpu")
         if isinstance(model.network, HuggingFace) and quantization_of(model.network, settings):

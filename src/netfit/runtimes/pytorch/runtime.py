@@ -16,6 +16,7 @@ from netfit.runtimes.pytorch.instructions import instructions
 from netfit.runtimes.pytorch.knobs import knobs, scales
 from netfit.runtimes.pytorch.loop import OPTIMIZERS
 from netfit.runtimes.pytorch.options import PyTorchOptions, PyTorchSettings
+from netfit.runtimes.pytorch.parallel.settings import gpus_scales
 from netfit.runtimes.pytorch.pressure import find_capacities, least_needed
 from netfit.runtimes.pytorch.real import PyTorchRun
 from netfit.runtimes.pytorch.recording import as_replay
@@ -62,7 +63,7 @@ class PyTorch(Runtime[Network, PyTorchOptions]):
         return [*knobs(model.network, serving.alone(settings)), *serving.knobs(settings)]
 
     def scales(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Scale]:
-        return [*scales(model.network, serving.alone(settings)), *serving.scales(settings)]
+        return [*scales(model.network, serving.alone(settings)), *serving.scales(settings), *gpus_scales(settings)]
 
     def instructions(self, model: Model[Network], before: PyTorchSettings, after: PyTorchSettings) -> Sequence[str]:
         return [*instructions(model.network, before, after), *serving.instructions(before, after)]

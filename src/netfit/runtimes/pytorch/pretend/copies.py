@@ -26,6 +26,7 @@ class TracedCopies:
 
     def __init__(self, recorder: Recorder, dtype: torch.dtype | None) -> None:
         self.recorder, self.dtype = recorder, dtype
+        self.place = recorder.ledger.home
         self._made: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __contains__(self, tensor: Tensor) -> bool:
@@ -39,7 +40,7 @@ class TracedCopies:
 
     def _copy(self, tensor: Tensor) -> Tensor:
         dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
-        home = self.recorder.ledger.home
+        home = self.place
         if nn.parameter.is_lazy(tensor):
             return lazy_like(tensor, DEVICES[home], dtype)
         with self.recorder.placement.sending_to(home):

@@ -25,6 +25,8 @@ class LayerWatch:
         self.in_first_pass = True
         self.roots = 0
         """How many modules have been added with their submodules."""
+        self.sharded: set[int | None] = set()
+        """Layers whose parameters FSDP has taken, so that they cannot be counted again."""
         self._modules: list[weakref.ref[nn.Module]] = []
         self._layers: dict[int, int] = {}
         self._versions: list[list[int] | None] = []

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor, UntypedStorage
 
 from netfit.bounds import Bounded
-from netfit.formats.pytorch.internals import id_of_storage, storage_id
+from netfit.formats.pytorch.internals import id_of_storage, storage_id, unwrapped
 from netfit.memory import Buffer, Category, Pool, Role, Trace
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Ledger:
 
     def entry(self, tensor: Tensor) -> Entry | None:
         try:
-            return self.entries.get(storage_id(tensor))
+            return self.entries.get(storage_id(tensor if type(tensor) is Tensor else unwrapped(tensor)))
         except NotImplementedError:  # A sparse tensor has no storage of its own.
             return None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from netfit.devices.context import cublas_workspace
-from netfit.formats.pytorch.internals import DeviceInterceptor, current_node, is_traced
+from netfit.formats.pytorch.internals import DeviceInterceptor, current_node, is_traced, is_wrapper
 from netfit.formats.pytorch.weightless import HOST, META, map_tensors, on_meta
 from netfit.memory import Buffer, Category, Role, Trace
 from netfit.memory.cuda_settings import cublas_workspace_in
@@ -64,12 +64,19 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
         """The variables that the traced program has."""
         self.first_backward: int | None = None
         """The moment at which the first backward pass begins."""
+        self.stand_ins: dict[str, Callable[..., Any]] = {}
+        """By namespace. Each takes an operator, its arguments and its keywords, and may return NotImplemented."""
         self._blas: set[tuple[bool, int]] = set()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if types and any(map(is_wrapper, types)):
+            return NotImplemented  # A DTensor then calls the operator again, on the tensors inside it.
         operator, kwargs = describe(func), kwargs or {}
+        stand_in = self.stand_ins.get(func.namespace) if self.stand_ins else None
+        if stand_in and (result := stand_in(func, args, kwargs)) is not NotImplemented:
+            return result
         if operator.is_composite and _skips_autograd(args):
             with self, self.placement.sending_to(self.placement.destination):  # Autograd would have taken it apart.
                 return func.decompose(*args, **kwargs)
@@ -117,6 +124,8 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
         is_computing = bool(self.layers.running) or origin.category is Category.GRADIENTS
         place = self.placement.of_call(traced, kwargs.get("device"), origin, is_computing)
         if place is Place.HOST and not traced and self._runs_for_real(func, operator, tensors, args, kwargs):
+            if self.placement.destination and "device" in kwargs:
+                kwargs = {**kwargs, "device": HOST}
             return self._charged(func(*args, **kwargs), operator)
         if effect is Effect.NEW:
             return self._new(func, operator, args, kwargs, key, place, origin)
@@ -134,8 +143,8 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
         """For a call on the host whose tensors are all real."""
         if operator.effect is not Effect.NEW or (not tensors and "device" not in kwargs):
             return True
-        if kwargs.get("device") == META:  # It is wanted traced, to stand beside tensors that are.
-            return False
+        if kwargs.get("device") == META and not self.placement.destination:
+            return False  # It is wanted traced, to stand beside tensors that are.
         if not tensors or operator.reads_no_values:
             args, kwargs = on_meta(args, kwargs)
             return self.placement.stays_real(func(*args, **kwargs))

@@ -37,12 +37,23 @@ def assign_state(recorder: Recorder, optimizers: Iterable[Optimizer]) -> None:
         parameters = [each for each in module.parameters(recurse=False) if each not in seen]
         parameters = [each for each in parameters if not nn.parameter.is_lazy(each)]
         seen.update(parameters)
-        recorder.layers.visits[layer].parameters = sum(map(_count, parameters))
+        if layer not in recorder.layers.sharded:
+            recorder.layers.visits[layer].parameters = sum(map(_count, parameters))
         for buffer in module.buffers(recurse=False):
             assign(buffer, TensorRole.BUFFERS, Category.WEIGHTS, layer)
         for parameter in parameters:
             assign(parameter, TensorRole.PARAMETERS, Category.WEIGHTS, layer)
             if parameter.is_leaf and parameter.grad is not None:
-                assign(parameter.grad, TensorRole.PARAMETER_GRADIENTS, layer=layer)
+                assign(parameter.grad, TensorRole.PARAMETER_GRADIENTS, Category.GRADIENTS, layer)
             for tensor in tensors_in([state[parameter] for state in states if parameter in state]):
                 assign(tensor, TensorRole.OPTIMIZER_STATE, Category.OPTIMIZER, layer)
+
+
+def count_before_sharding(recorder: Recorder, module: nn.Module) -> None:
+    """FSDP may leave each layer only its share of the parameters."""
+    layers = recorder.layers
+    if layers.layer_of(module) is None:
+        layers.add(module, type(module).__name__ if layers.roots else "")
+    if layers.layer_of(module) not in layers.sharded:
+        assign_state(recorder, [])
+        layers.sharded.update(map(layers.layer_of, module.modules()))
