@@ -59,6 +59,9 @@ def fitted(model, share, vary, **settings):
     return netfit.fit(model, budget=budget, vary=vary, optimistic=True, **settings)
 
 
+torch.manual_seed(0)
+
+
 @pytest.mark.parametrize(
     ("model", "batch", "shape", "vary", "share", "tolerance"),
     [
@@ -121,3 +124,53 @@ def test_no_other_plan_that_fits_recomputes_less(widths):
         assert answer.fits
         chosen = answer.best.job.settings.options.checkpoint or ()
         assert work(chosen) == min(work(plan) for plan, top in tops.items() if top <= budget)
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.downs = nn.ModuleList([self.unit(3, 32), self.unit(32, 64)])
+        self.middle = self.unit(64, 64)
+        self.ups = nn.ModuleList([self.unit(128, 32), self.unit(64, 32)])
+
+    @staticmethod
+    def unit(inputs, width):
+        layers = (
+            (nn.Conv2d(each, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU(True)) for each in (inputs, width)
+        )
+        return nn.Sequential(*itertools.chain(*layers))
+
+    def forward(self, value):
+        skips = []
+        for down in self.downs:
+            skips.append(down(value))
+            value = functional.max_pool2d(skips[-1], 2)
+        value = self.middle(value)
+        for up in self.ups:
+            value = up(torch.cat([functional.interpolate(value, scale_factor=2), skips.pop()], 1))
+        return value
+
+
+SEGMENTING = {"mode": "train", "batch": 16, "input": (512, 512)}
+
+
+def test_the_plans_reach_what_checkpointing_each_top_level_block_does():
+    by_hand = netfit.estimate(UNet(), options={"checkpoint": "downs.0,downs.1,middle,ups.0,ups.1"}, **SEGMENTING)
+    least = netfit.fit(UNet(), budget="1GiB", vary="checkpoint", **SEGMENTING).best
+    assert requested(least) <= requested(by_hand)
+
+
+def test_amp_with_a_larger_batch_is_offered_and_few_replays_are_made():
+    budget = netfit.estimate(UNet(), **{**SEGMENTING, "batch": 5}).need.high
+    answer = netfit.fit(UNet(), budget=budget, **SEGMENTING)
+    offered = [{change.knob: change.after for change in each.changes} for each in answer.alternatives]
+    assert any({"batch": 8, "precision": "amp"}.items() <= each.items() for each in offered)
+    assert answer.evaluator.replays <= 10
+
+
+def test_the_largest_batch_is_found_though_batch_norm_refuses_one():
+    model = nn.Sequential(nn.Conv2d(3, 64, 3), nn.AdaptiveAvgPool2d(1), nn.BatchNorm2d(64))
+    answer = netfit.fit(model, mode="train", device="t4", in_use=0, vary="batch")
+    assert answer.fits
+    assert not answer.next_step.estimate.fits()
+    assert "add --batch 2" in answer.given_failure.message

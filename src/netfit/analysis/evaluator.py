@@ -14,7 +14,7 @@ from netfit.runtimes import Changes
 
 _FEW_REPLAYS = 40
 """A runtime that allows a search fewer has replays that are dear."""
-_ESTIMATES_KEPT = 24
+_ESTIMATES_KEPT = 40
 
 
 class Outcome(NamedTuple):
@@ -36,6 +36,7 @@ class Evaluator:
         self.replays = 0
         self._allowance = 0
         self._present = {**vars(job.settings), **job.settings.options.to_dict()}
+        self._changes: dict[str, Changes] = {}
         self._recent: dict[str, Estimate | NetfitError] = {}
 
     @property
@@ -51,7 +52,7 @@ class Evaluator:
     def sharing(self, in_use: int) -> Evaluator:
         """For the same job with part of its card taken. Dear replays are judged again, and not redone."""
         other = Evaluator(self.job.sharing(in_use), optimistic=self.optimistic)
-        other._allowance = self._allowance
+        other._allowance, other._changes = self._allowance, dict(self._changes)
         for key, made in self._recent.items() if self.is_dear else ():
             if isinstance(made, NetfitError):
                 other._recent[key] = made
@@ -63,7 +64,7 @@ class Evaluator:
         """Raises what the runtime raises if it refuses these settings, or cannot replay them."""
         key = self._key(changes)
         made = self._recent.pop(key) if key in self._recent else self._replayed(changes if key else {})
-        self._recent[key] = made
+        self._recent[key], self._changes[key] = made, changes
         if len(self._recent) > _ESTIMATES_KEPT:
             del self._recent[next(iter(self._recent))]
         if isinstance(made, NetfitError):
@@ -95,6 +96,11 @@ class Evaluator:
         estimate = self.estimate(changes)
         need = estimate.need.likely if self.optimistic else estimate.need.high
         return Footprint(estimate.timeline, need, self._baseline(estimate), self.job.runtime.weight_roles, roles)
+
+    @property
+    def replayed(self) -> list[Changes]:
+        """The changes whose replays are at hand."""
+        return [changes for key, changes in self._changes.items() if key in self._recent]
 
     def _key(self, changes: Changes) -> str:
         """Empty for changes that leave the job as it is."""

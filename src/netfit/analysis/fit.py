@@ -12,12 +12,14 @@ from typing import Any, Unpack
 
 from netfit.analysis.cards import cards_large_enough, cards_that_hold
 from netfit.analysis.caveats import DESKTOP_BYTES, leaves_no_room_for_a_desktop
+from netfit.analysis.combinations import Point
 from netfit.analysis.estimate import Estimate, plain
 from netfit.analysis.evaluator import Evaluator
 from netfit.analysis.full_size import full_size_notes
 from netfit.analysis.job import Job, JobSettings, prepare
-from netfit.analysis.least_harm import KnobSearch, Point
+from netfit.analysis.least_harm import KnobSearch
 from netfit.analysis.most import Failure, ScaleSearch
+from netfit.analysis.predicted_harm import PredictedSearch
 from netfit.analysis.ranges import ValueRange, parse_vary
 from netfit.devices import Device
 from netfit.display import Displayable
@@ -299,7 +301,9 @@ def _as_given(evaluator: Evaluator) -> tuple[Estimate | None, str]:
 
 
 def _least_harm(original: Estimate, evaluator: Evaluator, knobs: list[Knob], names: Sequence[str], most: int) -> Fit:
-    search = KnobSearch(evaluator, knobs)
+    search = (
+        PredictedSearch(evaluator, knobs, refines=bool(most)) if evaluator.is_dear else KnobSearch(evaluator, knobs)
+    )
 
     def choice(point: Point) -> Choice:
         changes = [

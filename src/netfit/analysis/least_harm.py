@@ -1,8 +1,7 @@
 """The least harmful combination of knob steps that fits.
 
-Combinations are compared class by class, from the most harmful class down, by the sum of their steps' sizes; a tie
-goes to the knob declared first. They are tried in that order. One that fails is pushed along the ordered knobs as far
-as it still fails, which rules out everything behind that point.
+Combinations are tried in order of harm. One that fails is pushed along the ordered knobs as far as it still fails,
+which rules out everything behind that point.
 
 A first pass takes "does not fit" as failing. That is quick, and right if memory falls steadily. A second takes only
 an exceeded floor as failing, which no fallback or allocator step can upset, and so equals an exhaustive search.
@@ -16,13 +15,10 @@ import heapq
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
 
+from netfit.analysis.combinations import Combinations, Point, is_dominated, turned, within
 from netfit.analysis.evaluator import Evaluator, Outcome
-from netfit.runtimes import Harm, Knob, Step
-
-Point: TypeAlias = tuple[int, ...]
-"""Steps taken on each knob; 0 leaves it as it is."""
+from netfit.runtimes import Harm, Knob
 
 
 class _OutOfReplaysError(Exception):
@@ -39,21 +35,20 @@ class _Pass:
 
     def note(self, switches: Point, point: Point, outcome: Outcome) -> None:
         if self.fails(outcome):
-            further = [other for other in self.failed.get(switches, ()) if not _within(other, point)]
+            further = [other for other in self.failed.get(switches, ()) if not within(other, point)]
             self.failed[switches] = [*further, point]
         else:
             self.passed.setdefault(switches, []).append(point)
 
 
-class KnobSearch:
+class KnobSearch(Combinations):
     """A search over the combinations of several knobs' steps."""
 
     def __init__(self, evaluator: Evaluator, knobs: Sequence[Knob]) -> None:
-        self.knobs = [knob for knob in knobs if knob.steps]
+        super().__init__(knobs)
         self.exhaustive = True
         """False once the limit on replays has cut the search for the best short."""
         self._evaluator = evaluator
-        self._start = (0,) * len(self.knobs)
         self._allowance = self._limit = evaluator.allowance
         self._outcomes: dict[Point, Outcome | None] = {}
         self._quick = _Pass(lambda outcome: not outcome.fits)
@@ -91,7 +86,7 @@ class KnobSearch:
                 found.add(self._first_fit(allowed, self._quick) or best)
             except _OutOfReplaysError:
                 break
-        kept = sorted((point for point in found - {best} if not _is_dominated(point, found)), key=self.harm)[:most]
+        kept = sorted((point for point in found - {best} if not is_dominated(point, found)), key=self.harm)[:most]
         self._limit = self._evaluator.replays + self._allowance // 4
         mixes: list[Point] = []
         with contextlib.suppress(_OutOfReplaysError):
@@ -109,8 +104,8 @@ class KnobSearch:
         pairs = [(one, other) for one in costly for other in self._ordered if other in costly and other != one]
         base = tuple(0 if index in costly else taken for index, taken in enumerate(best))
         for one, other in sorted(pairs, key=lambda pair: (harms[pair[0]] == harms[pair[1]], not best[pair[1]])):
-            points = [_moved(_moved(base, one, 1), other, taken) for taken in range(len(self.knobs[other].steps) + 1)]
-            new = [point for point in points if point not in found and not _is_dominated(point, found)]
+            points = [turned(turned(base, one, 1), other, taken) for taken in range(len(self.knobs[other].steps) + 1)]
+            new = [point for point in points if point not in found and not is_dominated(point, found)]
             if new and self._fits(new[-1]):
                 mix = new[bisect.bisect(new[:-1], False, key=self._fits)]
                 found.add(mix)
@@ -132,22 +127,7 @@ class KnobSearch:
         # A size may leave out slack, which is usually least at a corner.
         finalists = {*ranked[:1], *[point for point in ranked if point in corners][:1]}
         needs = {point: self._evaluator.estimate(self.changes(point)).need.likely for point in finalists}
-        return min(needs, key=lambda point: (needs[point], self.harm(point)), default=self._start)
-
-    def steps(self, point: Point) -> list[tuple[Knob, Step]]:
-        return [(knob, knob.steps[taken - 1]) for knob, taken in zip(self.knobs, point, strict=True) if taken]
-
-    def changes(self, point: Point) -> dict[str, Any]:
-        return {name: value for _, step in self.steps(point) for name, value in step.changes.items()}
-
-    def harm(self, point: Point) -> tuple[float, ...]:
-        """What orders points: lower is less harmful."""
-        sizes = [0.0] * len(Harm)
-        for knob, taken in zip(self.knobs, point, strict=True):
-            if taken:
-                step = knob.steps[taken - 1]
-                sizes[step.harm] += taken if step.size is None else step.size
-        return (*reversed(sizes), *reversed(point))
+        return min(needs, key=lambda point: (needs[point], self.harm(point)), default=self.start)
 
     def _fitting(self) -> list[Point]:
         return [point for point, outcome in self._outcomes.items() if outcome and outcome.fits]
@@ -159,14 +139,14 @@ class KnobSearch:
             result = self._evaluator.evaluate(self.changes(point))
             outcome = self._outcomes[point] = result if isinstance(result, Outcome) else None
             if outcome:
-                self._quick.note(self._switches(point), point, outcome)
-                self._thorough.note(self._switches(point), point, outcome)
+                self._quick.note(self.switches(point), point, outcome)
+                self._thorough.note(self.switches(point), point, outcome)
         return self._outcomes[point]
 
     def _first_fit(self, allowed: Collection[int], this: _Pass) -> Point | None:
         for point in self._in_order(allowed):
             eased = self._with_free_savings(point, allowed)
-            known_start = point == self._start and eased in self._outcomes  # It costs no replay to push on from.
+            known_start = point == self.start and eased in self._outcomes  # It costs no replay to push on from.
             if not known_start and self._is_ruled_out(point, this):
                 continue
             if (outcome := self._outcome(eased)) and this.fails(outcome):
@@ -179,24 +159,21 @@ class KnobSearch:
         """With all the help that costs nothing. If that fails, one replay has ruled out every way of taking less."""
         for index in self._ordered:
             if index in allowed and self.knobs[index].steps[-1].harm is Harm.NOTHING:
-                point = _moved(point, index, len(self.knobs[index].steps))
+                point = turned(point, index, len(self.knobs[index].steps))
         return point
 
-    def _switches(self, point: Point) -> Point:
-        return tuple(0 if knob.ordered else taken for knob, taken in zip(self.knobs, point, strict=True))
-
     def _is_ruled_out(self, point: Point, this: _Pass) -> bool:
-        return any(_within(point, further) for further in this.failed.get(self._switches(point), ()))
+        return any(within(point, further) for further in this.failed.get(self.switches(point), ()))
 
     def _in_order(self, allowed: Collection[int]) -> Iterator[Point]:
         """Every point that turns only the allowed knobs, least harmful first."""
-        waiting = [(self.harm(self._start), self._start, 0)]
+        waiting = [(self.harm(self.start), self.start, 0)]
         while waiting:
             _, point, last_turned = heapq.heappop(waiting)
             yield point
             for index in allowed:
                 if index >= last_turned and point[index] < len(self.knobs[index].steps):
-                    following = _moved(point, index, point[index] + 1)
+                    following = turned(point, index, point[index] + 1)
                     heapq.heappush(waiting, (self.harm(following), following, index))
 
     def _rule_out_from(self, point: Point, allowed: Collection[int], this: _Pass) -> None:
@@ -210,7 +187,7 @@ class KnobSearch:
         steps, least = range(1, len(self.knobs[index].steps) + 1), min(map(self.harm, turns), default=None)
         if least is None:
             return len(steps)
-        return bisect.bisect_left(steps, least, key=lambda taken: self.harm(_moved(self._start, index, taken)))
+        return bisect.bisect_left(steps, least, key=lambda taken: self.harm(turned(self.start, index, taken)))
 
     def _pushed(self, point: Point, index: int, last: int, this: _Pass) -> Point:
         """`point`, which fails, with one knob turned as far as it still does, up to its step `last`.
@@ -219,30 +196,17 @@ class KnobSearch:
         """
 
         def stops_failing(taken: int) -> bool:
-            moved = _moved(point, index, taken)
-            if any(_within(other, moved) for other in this.passed.get(self._switches(moved), ())):
+            further = turned(point, index, taken)
+            if any(within(other, further) for other in this.passed.get(self.switches(further), ())):
                 return True
-            if self._is_ruled_out(moved, this):
+            if self._is_ruled_out(further, this):
                 return False
-            outcome = self._outcome(moved)
+            outcome = self._outcome(further)
             return outcome is None or not this.fails(outcome)
 
         if last <= point[index]:
             return point
         if not stops_failing(last):
-            return _moved(point, index, last)
+            return turned(point, index, last)
         between = range(point[index] + 1, last)
-        return _moved(point, index, point[index] + bisect.bisect(between, False, key=stops_failing))
-
-
-def _moved(point: Point, index: int, taken: int) -> Point:
-    return (*point[:index], taken, *point[index + 1 :])
-
-
-def _is_dominated(point: Point, others: Collection[Point]) -> bool:
-    """Whether one of `others` turns no knob further, and some knob less far."""
-    return any(other != point and _within(other, point) for other in others)
-
-
-def _within(point: Point, further: Point) -> bool:
-    return all(mine <= theirs for mine, theirs in zip(point, further, strict=True))
+        return turned(point, index, point[index] + bisect.bisect(between, False, key=stops_failing))

@@ -205,7 +205,8 @@ def fit_details(fit: Fit) -> list[str]:
             lines.append("Its likely figure is inside the budget; --optimistic accepts that.")
     lines += fit.notes
     if not fit.exhaustive and not fit.next_failure:
-        lines.append("The search stopped at its limit on replays, so a slightly better setting may exist.")
+        cause = "replayed only the likeliest settings" if fit.replays_are_dear else "stopped at its limit on replays"
+        lines.append(f"The search {cause}, so a slightly better setting may exist.")
     return lines
 
 

@@ -86,7 +86,7 @@ class Scale:
 
 def smaller_data(share: float) -> dict[Category | Role, float]:
     """`Step.leaves` for running on a share of the samples, pixels or tokens at a time."""
-    return dict.fromkeys((Category.ACTIVATIONS, Category.GRADIENTS, Category.WORKSPACE), share)
+    return dict.fromkeys((Category.ACTIVATIONS, Category.KV_CACHE, Category.GRADIENTS, Category.WORKSPACE), share)
 
 
 def divisors(number: int, below: int | None = None) -> list[int]:

@@ -15,7 +15,7 @@ from netfit.errors import SettingError
 from netfit.memory import Buffer, Category, Phase, Pool, Timeline, Trace
 from netfit.memory.copies import in_step, rewritten, times
 from netfit.memory.heap import FIRST_THRESHOLD, LAST_THRESHOLD, MallocSettings, MeanHeap
-from netfit.runtimes.knobs import Harm, Knob, Scale, Step, thinned
+from netfit.runtimes.knobs import Harm, Knob, Scale, Step, smaller_data, thinned
 from netfit.runtimes.options import Options, count, option, size
 from netfit.runtimes.replay import Finding, Replay
 from netfit.runtimes.settings import Settings
@@ -180,12 +180,15 @@ def knobs(settings: Settings[_Options]) -> list[Knob]:
     found = []
     if not settings.device.is_gpu and settings.options.mmap_threshold != FIRST_THRESHOLD:
         cost = "slower: each large block is mapped afresh"
-        step = Step(FIRST_THRESHOLD, {MMAP_THRESHOLD: FIRST_THRESHOLD}, Harm.TIME, cost)
+        step = Step(FIRST_THRESHOLD, {MMAP_THRESHOLD: FIRST_THRESHOLD}, Harm.TIME, cost, leaves={Category.SLACK: 0})
         found.append(Knob(MMAP_THRESHOLD, settings.options.mmap_threshold, [step]))
     for name, what in _COUNTS.items():
         present = getattr(settings.options, name) or 1
         fewer = thinned(range(present - 1, 0, -1), _KNOB_STEPS)
-        steps = [Step(each, {name: each}, Harm.TIME, f"fewer {what}, so some wait", present / each) for each in fewer]
+        steps = []
+        for each in fewer:
+            leaves = smaller_data(each / present) | ({Category.WEIGHTS: each / present} if name == "workers" else {})
+            steps.append(Step(each, {name: each}, Harm.TIME, f"fewer {what}, so some wait", present / each, leaves))
         found += [Knob(name, present, steps, ordered=True)] * bool(steps)
     return found
 

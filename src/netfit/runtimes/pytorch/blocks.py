@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -37,18 +37,26 @@ class CheckpointBlock(NamedTuple):
     members: Sequence[str]
 
 
-def find_blocks(template: nn.Module, recording: Recording, batch: int) -> list[CheckpointBlock]:
-    """Blocks that keep something, in the order in which they run."""
+def find_blocks(template: nn.Module, recording: Recording, batch: int) -> list[list[CheckpointBlock]]:
+    """Ways to cut a module into blocks that keep something, each in the order in which they run.
+
+    The finest comes first, then whole units, then the module's own children. Small blocks leave little to recompute at
+    once, and large ones keep fewer outputs, so either can win.
+    """
     visits = {visit.name: visit for visit in recording.visits}
     kept, work = _by_submodule(recording, batch)
-    blocks = []
-    for name, members in _candidates("", template, visits):
-        first, last = visits[members[0]], visits[members[-1]]
-        saved = sum(kept[member] for member in members) - last.output_bytes
-        if first.order is not None and not first.changes_input and saved > 0:
-            share = WHOLE_PASS * sum(work[member] for member in members) // work[""]
-            blocks.append(CheckpointBlock(name, saved, share, members))
-    return sorted(blocks, key=lambda block: visits[block.members[0]].order or 0)
+    cuts: list[list[CheckpointBlock]] = []
+    for takes_apart in (_is_stack, _holds_units, _is_never_called):
+        blocks = []
+        for name, members in _candidates("", template, visits, takes_apart):
+            first, last = visits[members[0]], visits[members[-1]]
+            saved = sum(kept[member] for member in members) - last.output_bytes
+            if first.order is not None and not first.changes_input and saved > 0:
+                share = WHOLE_PASS * sum(work[member] for member in members) // work[""]
+                blocks.append(CheckpointBlock(name, saved, share, members))
+        blocks.sort(key=lambda block: visits[block.members[0]].order or 0)
+        cuts += [blocks] * bool(blocks and blocks not in cuts)
+    return cuts
 
 
 def _by_submodule(recording: Recording, batch: int) -> tuple[Counter[str], Counter[str]]:
@@ -70,7 +78,9 @@ def _by_submodule(recording: Recording, batch: int) -> tuple[Counter[str], Count
     return kept, work
 
 
-def _candidates(name: str, module: nn.Module, visits: Mapping[str, Visit]) -> Iterator[tuple[str, Sequence[str]]]:
+def _candidates(
+    name: str, module: nn.Module, visits: Mapping[str, Visit], takes_apart: Callable[[nn.Module], bool]
+) -> Iterator[tuple[str, Sequence[str]]]:
     """Each block's name and its submodules: the repeated units of a network, and runs of a plain stack of layers."""
     children = [(f"{name}.{key}".lstrip("."), child) for key, child in submodules(module).items() if child is not None]
     if any(path not in visits for path, _ in children):
@@ -78,17 +88,24 @@ def _candidates(name: str, module: nn.Module, visits: Mapping[str, Visit]) -> It
     elif runs_in_order(module) and not any(submodules(child) for _, child in children):
         yield from _runs(name, [visits[path] for path, _ in children])
     for path, child in children:
-        if _is_stack(child):
-            yield from _candidates(path, child, visits)
+        if takes_apart(child):
+            yield from _candidates(path, child, visits, takes_apart)
         elif submodules(child):
             yield path, [path]
 
 
 def _is_stack(module: nn.Module) -> bool:
-    """Whether it holds repeated units or a long run of layers, and so is better taken apart than as one block."""
-    if type(module).forward is nn.Module.forward:
-        return True
-    if runs_in_order(module) and sum(bool(own_parameters(child)) for child in module.children()) > 3:
+    """Whether it holds repeated units or a long run of layers."""
+    is_long = runs_in_order(module) and sum(bool(own_parameters(child)) for child in module.children()) > 3
+    return is_long or _holds_units(module)
+
+
+def _is_never_called(module: nn.Module) -> bool:
+    return type(module).forward is nn.Module.forward
+
+
+def _holds_units(module: nn.Module) -> bool:
+    if _is_never_called(module):
         return True
     for container in module.modules():
         units = Counter(type(child) for child in container.children() if submodules(child))

@@ -8,9 +8,9 @@ from itertools import accumulate
 from netfit.errors import NetfitError
 from netfit.formats.pytorch import Network, detectors
 from netfit.memory import Timeline
-from netfit.runtimes.pytorch.loop_driver import record
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.recording import Recording
+from netfit.runtimes.pytorch.recordings import recording_of
 from netfit.units import format_size
 
 
@@ -28,7 +28,7 @@ def caveats(network: Network, settings: PyTorchSettings, recording: Recording, _
 
 def _cost_of_forgetting(network: Network, settings: PyTorchSettings, recording: Recording) -> str:
     try:
-        with_graph = record(network, settings.changed({"no_grad": False}), steps=1)
+        with_graph = recording_of(network, settings.changed({"no_grad": False}), steps=1)
     except NetfitError:
         return "; without it the model fails."
     if (more := _most_in_use(with_graph) - _most_in_use(recording)) <= 0:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate
 
 from netfit.errors import NetfitError
 from netfit.formats.pytorch import Network, detectors
 from netfit.formats.pytorch.internals import BatchNorm
-from netfit.memory import Category
+from netfit.memory import Category, Role
 from netfit.runtimes import Harm, Knob, Scale, Step
-from netfit.runtimes.knobs import divisors
+from netfit.runtimes.knobs import divisors, smaller_data
 from netfit.runtimes.pytorch.blocks import WHOLE_PASS, find_blocks
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.parallel.settings import gpus_knobs
 from netfit.runtimes.pytorch.plans import checkpoint_plans
 from netfit.runtimes.pytorch.recording import Recording
 from netfit.runtimes.pytorch.recordings import recording_of
+from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.runtimes.pytorch.settings import FUSABLE
 from netfit.runtimes.size_knobs import (
     MOST_TOKENS,
@@ -36,6 +38,11 @@ _LARGEST_SIDE = 1 << 13
 _PASS_OVERHEAD = 0.05
 _FORWARD_SHARE = 1 / 3
 
+# What steps leave, roughly. These only choose what to replay.
+_STATE_ALONE: dict[Category | Role, float] = {Category.OPTIMIZER: 0, TensorRole.OPTIMIZER_STATE: 1}
+_AUTOCAST = smaller_data(0.55)
+_HALF = {**smaller_data(0.5), Category.WEIGHTS: 0.5}
+
 # Shares of the budget.
 _NEGLIGIBLE = 0.002
 _FAR_FROM_FULL = 0.25
@@ -45,7 +52,7 @@ def knobs(network: Network, settings: PyTorchSettings) -> list[Knob]:
     """A user's own step decides its passes, its precision and what it keeps, so those are left alone."""
     found = [_implementation(settings), _checkpoint(network, settings)] if settings.training else []
     if settings.options.step is None:
-        found += [_micro_batch(network, settings), _keep_output(settings), _precision(settings)]
+        found += [_micro_batch(network, settings), _keep_output(network, settings), _precision(settings)]
     found = [_if_it_matters(knob, network, settings) for knob in (*found, _input(network, settings)) if knob.steps]
     return [*found, *gpus_knobs(settings, recording_of(network, settings))]
 
@@ -69,6 +76,11 @@ def _in_the_update(recording: Recording) -> int:
         if buffer.category is Category.OPTIMIZER:
             most = max(most, live)
     return most
+
+
+def _most_activations(recording: Recording) -> int:
+    changes = (change for _, buffer, change in recording.trace.changes() if buffer.category is Category.ACTIVATIONS)
+    return max(accumulate(changes, initial=0))
 
 
 def scales(network: Network, settings: PyTorchSettings) -> list[Scale]:
@@ -99,7 +111,8 @@ def _micro_batch(network: Network, settings: PyTorchSettings) -> Knob:
         cost += f", and batch norm sees {size} samples at a time" if least > 1 else ""
         # With batch norm a smaller batch changes the gradients, so any recomputation is preferred.
         slowdown = _PASS_OVERHEAD * (batch // size - 1) + (least > 1)
-        steps.append(Step(size, {"batch": size, "accumulate": passes}, Harm.TIME, cost, slowdown))
+        changes = {"batch": size, "accumulate": passes}
+        steps.append(Step(size, changes, Harm.TIME, cost, slowdown, smaller_data(size / batch)))
     return Knob("batch", batch, steps, ordered=True)
 
 
@@ -107,15 +120,22 @@ def _implementation(settings: PyTorchSettings) -> Knob:
     options, steps = settings.options, []
     if settings.optimizer in FUSABLE and not options.fused:
         changes = {"fused": True, "foreach": False}
-        steps.append(Step("fused", changes, Harm.NOTHING, "nothing: the same update, in one kernel"))
+        steps.append(
+            Step("fused", changes, Harm.NOTHING, "nothing: the same update, in one kernel", leaves=_STATE_ALONE)
+        )
     elif options.foreach and settings.optimizer != "none":
-        steps.append(Step("loop", {"foreach": False}, Harm.TIME, "slower: one parameter at a time", _PASS_OVERHEAD))
+        steps.append(
+            Step("loop", {"foreach": False}, Harm.TIME, "slower: one parameter at a time", _PASS_OVERHEAD, _STATE_ALONE)
+        )
     present = "fused" if options.fused else "foreach" if options.foreach else "loop"
     return Knob("implementation", present, steps, ordered=True)
 
 
-def _keep_output(settings: PyTorchSettings) -> Knob:
-    step = Step(False, {"keep_output": False}, Harm.NOTHING, "nothing: the output is deleted once it has been used")
+def _keep_output(network: Network, settings: PyTorchSettings) -> Knob:
+    recording = recording_of(network, settings)
+    left = 1 - recording.kept_bytes / max(_most_activations(recording), 1)
+    cost = "nothing: the output is deleted once it has been used"
+    step = Step(False, {"keep_output": False}, Harm.NOTHING, cost, leaves={Category.ACTIVATIONS: left})
     return Knob("keep_output", True, [step] if settings.options.keep_output else [], ordered=True)
 
 
@@ -125,14 +145,13 @@ def _checkpoint(network: Network, settings: PyTorchSettings) -> Knob:
         return Knob("checkpoint", ",".join(planned), [])
     template = network.template(settings.options.num_classes)
     recording = recording_of(network, settings)
-    blocks = find_blocks(template, recording, settings.batch or 1)
     steps = []
-    for plan in checkpoint_plans(blocks, recording):
-        names, work = tuple(blocks[index].name for index in plan.blocks), plan.work / WHOLE_PASS
+    for plan in checkpoint_plans(find_blocks(template, recording, settings.batch or 1), recording):
+        names, work = plan.names, plan.work / WHOLE_PASS
         cost = f"slower: about {work:.0%} of the forward pass runs twice"
-        steps.append(
-            Step(f"{len(names)} of {len(blocks)} blocks", {"checkpoint": names}, Harm.TIME, cost, work * _FORWARD_SHARE)
-        )
+        leaves: dict[Category | Role, float] = {Category.ACTIVATIONS: plan.left, Category.GRADIENTS: plan.left}
+        title = f"{len(names)} of {plan.among} blocks"
+        steps.append(Step(title, {"checkpoint": names}, Harm.TIME, cost, work * _FORWARD_SHARE, leaves))
     return Knob("checkpoint", "none", steps, ordered=True)
 
 
@@ -140,9 +159,13 @@ def _precision(settings: PyTorchSettings) -> Knob:
     half = "fp16" if settings.device.is_gpu else "bf16"
     steps = []
     if settings.training and settings.precision == "fp32":
-        steps.append(Step("amp", {"precision": "amp"}, Harm.PRECISION, f"most arithmetic is done in {half}"))
+        steps.append(
+            Step("amp", {"precision": "amp"}, Harm.PRECISION, f"most arithmetic is done in {half}", leaves=_AUTOCAST)
+        )
     elif not settings.training and settings.precision in ("fp32", "amp"):
-        steps.append(Step(half, {"precision": half}, Harm.PRECISION, f"weights and arithmetic are in {half}"))
+        steps.append(
+            Step(half, {"precision": half}, Harm.PRECISION, f"weights and arithmetic are in {half}", leaves=_HALF)
+        )
     return Knob("precision", settings.precision, steps)
 
 
@@ -174,7 +197,7 @@ def _input_shapes(network: Network, settings: PyTorchSettings) -> list[Shape]:
 def _takes(network: Network, settings: PyTorchSettings, shape: Shape) -> bool:
     mode = settings.mode if settings.options.step else "infer"
     try:
-        recording_of(network, replace(settings, mode=mode, input=shape))
+        recording_of(network, replace(settings, mode=mode, input=shape), steps=1)
     except NetfitError:
         return False
     return True

@@ -15,35 +15,59 @@ from netfit.runtimes.pytorch.recording import Recording
 from netfit.runtimes.pytorch.roles import TensorRole
 
 _LEVELS = 64
-"""The most plans, unless there are more blocks: those near the budget each cost the search a replay."""
+"""The most plans for one way to cut, unless it has more blocks."""
 _GRAINS = 256
 """Savings closer than this fraction of the whole count as equal."""
 
 
 class CheckpointPlan(NamedTuple):
     work: int
+    names: tuple[str, ...]
+    among: int
+    """How many blocks the module was cut into."""
+    left: float
+    """The share of the peak of activations and their gradients that stays."""
+
+
+class _Choice(NamedTuple):
+    work: int
     blocks: tuple[int, ...]
     saved: int
 
 
-def checkpoint_plans(blocks: Sequence[CheckpointBlock], recording: Recording) -> list[CheckpointPlan]:
-    """From the least work to all the blocks, each lowering the peak but perhaps the last."""
-    if not blocks:
-        return []
+def checkpoint_plans(cuts: Sequence[Sequence[CheckpointBlock]], recording: Recording) -> list[CheckpointPlan]:
+    """Of all the ways to cut, from the least work to all the blocks, each lowering the peak but perhaps the last."""
+    by_cut = [_plans_for(blocks, recording) for blocks in cuts]
+    plans: list[CheckpointPlan] = []
+    for plan in sorted((plan for each in by_cut for plan in each), key=lambda plan: (plan.work, plan.left)):
+        if plan.left < (plans[-1].left if plans else 1):
+            plans.append(plan)
+    whole = min((each[-1] for each in by_cut), key=lambda plan: plan.left, default=None)
+    is_last = whole and whole not in plans and all(plan.work <= whole.work for plan in plans)
+    return [*plans, whole] if whole and is_last else plans
+
+
+def _plans_for(blocks: Sequence[CheckpointBlock], recording: Recording) -> list[CheckpointPlan]:
     peaks = _peaks_without_a_plan(blocks, recording)
-    whole = CheckpointPlan(
-        sum(each.work for each in blocks), tuple(range(len(blocks))), sum(each.saved for each in blocks)
-    )
+    whole = _Choice(sum(each.work for each in blocks), tuple(range(len(blocks))), sum(each.saved for each in blocks))
     peak, lowest = max(peaks), _peak(whole, blocks, peaks)
     step = max((peak - lowest) // max(_LEVELS, len(blocks) + 1), 1)
-    plans: list[CheckpointPlan] = []
+    plans: list[_Choice] = []
     while peak > lowest and (plan := _cheapest(blocks, peaks, max(peak - step, lowest), whole.saved // _GRAINS)):
         plans = [*(each for each in plans if each.work < plan.work), plan]
         peak = _peak(plan, blocks, peaks)
-    return plans if whole in plans else [*plans, whole]
+    return [
+        CheckpointPlan(
+            plan.work,
+            tuple(blocks[index].name for index in plan.blocks),
+            len(blocks),
+            _peak(plan, blocks, peaks) / (max(peaks) or 1),
+        )
+        for plan in [*plans, whole]
+    ]
 
 
-def _peak(plan: CheckpointPlan, blocks: Sequence[CheckpointBlock], peaks: Sequence[int]) -> int:
+def _peak(plan: _Choice, blocks: Sequence[CheckpointBlock], peaks: Sequence[int]) -> int:
     most = saved = 0
     for index, peak in enumerate(peaks):
         most = max(most, peak - saved)
@@ -51,15 +75,11 @@ def _peak(plan: CheckpointPlan, blocks: Sequence[CheckpointBlock], peaks: Sequen
     return most
 
 
-def _cheapest(
-    blocks: Sequence[CheckpointBlock], peaks: Sequence[int], target: int, grain: int
-) -> CheckpointPlan | None:
+def _cheapest(blocks: Sequence[CheckpointBlock], peaks: Sequence[int], target: int, grain: int) -> _Choice | None:
     """Of equal plans, the one with the earliest blocks."""
-    plans = [CheckpointPlan(0, (), 0)]
+    plans = [_Choice(0, (), 0)]
     for index, block in enumerate(blocks):
-        plans += [
-            CheckpointPlan(plan.work + block.work, (*plan.blocks, index), plan.saved + block.saved) for plan in plans
-        ]
+        plans += [_Choice(plan.work + block.work, (*plan.blocks, index), plan.saved + block.saved) for plan in plans]
         enough = sorted(plan for plan in plans if peaks[index + 1] - plan.saved <= target)
         plans = enough[:1]
         for plan in enough[1:]:

@@ -19,10 +19,10 @@ _EVENTS_KEPT = 400_000
 _recent: WeakKeyDictionary[Network, dict[Hashable, tuple[PyTorchSettings, Recording]]] = WeakKeyDictionary()
 
 
-def recording_of(network: Network, settings: PyTorchSettings) -> Recording:
+def recording_of(network: Network, settings: PyTorchSettings, steps: int = 2) -> Recording:
     recent = _recent.setdefault(network, {})
-    shared, own = _key(replace(settings, device=_generation_of(settings.device))), _key(settings)
-    found = recent.pop(own, None) or recent.pop(shared, None) or (settings, record(network, settings))
+    shared, own = (_key(replace(settings, device=_generation_of(settings.device))), steps), (_key(settings), steps)
+    found = recent.pop(own, None) or recent.pop(shared, None) or (settings, record(network, settings, steps))
     key = own if found[1].is_for_one_card else shared
     # The settings are kept too, so that no other object can take the id of one among their options.
     recent[key] = found

@@ -24,6 +24,10 @@ from netfit.runtimes.pytorch.recordings import recording_of
 from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.runtimes.pytorch.settings import resolve
 
+_LEAST_REPLAYS = 4
+_EVENTS_IN_A_SEARCH = 20_000
+"""Tracing this many allocations and frees takes about as long as importing PyTorch."""
+
 
 class PyTorch(Runtime[Network, PyTorchOptions]):
     name = "pytorch"
@@ -35,9 +39,12 @@ class PyTorch(Runtime[Network, PyTorchOptions]):
     other_optimizers = "optimizer_class"
     options = PyTorchOptions
     runs_for_real = True
-    search_replays = 60
+    search_replays = 24
     weight_roles = (TensorRole.PARAMETER_GRADIENTS,)
     stack = Stack.PYTORCH
+
+    def search_allowance(self, replay: Replay) -> int:
+        return min(_LEAST_REPLAYS + _EVENTS_IN_A_SEARCH // len(replay.trace.events), self.search_replays)
 
     def not_an_option(self, model: Model[Network], name: str, value: object) -> str:
         if not model.network.takes_arguments:
