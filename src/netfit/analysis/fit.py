@@ -238,9 +238,6 @@ def _among_knobs(
     evaluator: Evaluator, ranges: Mapping[str, ValueRange | None], scales: Mapping[str, Scale], alternatives: int
 ) -> Fit:
     job, optimistic, names = evaluator.job, evaluator.optimistic, tuple(ranges)
-    for name in names:
-        if name in scales and scales[name].value is None:
-            raise SettingError(f"vary: {name} has no value, so it can only be varied alone; fill in the others")
     original = evaluator.estimate({})
     if original.lower_bound or (not names and original.fits(optimistic=optimistic)):
         return Fit(Choice((), original, original), optimistic, names)
@@ -257,7 +254,9 @@ def _among_knobs(
 
 def _as_knob(scale: Scale) -> Knob:
     """A scale's smaller values, for a search among several names. The runtime has not said what they cost."""
-    smaller = scale.values[: bisect.bisect_left(scale.values, scale.units(scale.value), key=scale.units)]
+    if scale.value is None:
+        raise SettingError(f"vary: {scale.name} has no present value to start from; vary it alone")
+    smaller = scale.values[: bisect.bisect_left(scale.values, scale.size(scale.value), key=scale.size)]
     values = thinned(smaller, _STEPS_OF_A_SCALE)[::-1]
     steps = [smaller_step(scale, value, Harm.RECIPE, f"less {scale.name}") for value in values]
     return Knob(scale.name, scale.value, steps, ordered=True)

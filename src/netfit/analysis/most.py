@@ -106,13 +106,13 @@ class ScaleSearch:
             if not self.failure(index):
                 known[index] = self._evaluator.footprint(self._scale.changes(self._scale.values[index]))
         near = min(known.keys() & {low, high}, key=lambda index: abs(math.log((known[index].need or 1) / budget)))
-        ratios = {index: self._units(index) / self._units(near) for index in known}
+        ratios = {index: self._size(index) / self._size(near) for index in known}
         apart = {index: abs(math.log(ratio)) for index, ratio in ratios.items() if ratio != 1}
         far = min(apart, key=lambda index: (-min(apart[index], _CLOSE), apart[index]), default=None)
         powers = None if far is None else known[near].powers(known[far], ratios[far])
 
         def need(index: int) -> float:
-            ratio = self._units(index) / self._units(near)
+            ratio = self._size(index) / self._size(near)
             data = smaller_data(ratio)
             return known[near].scaled(lambda part: ratio ** powers.get(part, 0) if powers else part.share(data))
 
@@ -120,8 +120,8 @@ class ScaleSearch:
         into_a_failure = (guess >= high and high < self._count) or 0 <= low >= guess
         return (low + high) // 2 if into_a_failure and self.failure(high if guess >= high else low) else guess
 
-    def _units(self, index: int) -> float:
-        return self._scale.units(self._scale.values[index]) or 0.5
+    def _size(self, index: int) -> float:
+        return self._scale.size(self._scale.values[index])
 
     def failure(self, index: int) -> Failure | None:
         """Why the value at this position does not run, if it does not."""

@@ -83,6 +83,11 @@ class Scale:
         """What memory goes by at a value: samples in memory at once, a shape's elements, or the number itself."""
         return self.samples(value) if self.samples else math.prod(value) if isinstance(value, tuple) else int(value)
 
+    def size(self, value: Any) -> float:
+        """`units`, or their reciprocal where more of them need less, as with cards that share the weights."""
+        units = self.units(value) or 0.5
+        return 1 / units if self.units(self.values[0]) > self.units(self.values[-1]) else units
+
 
 def smaller_data(share: float) -> dict[Category | Role, float]:
     """`Step.leaves` for running on a share of the samples, pixels or tokens at a time."""
