@@ -4,6 +4,7 @@ import textwrap
 import pytest
 
 import netfit
+from netfit.runtimes.pytorch.script import RUNTIME
 from netfit.sources import load_model
 
 pytest.importorskip("torch")
@@ -29,10 +30,13 @@ class Scripts:
         self.name = f"job{number}.py"
         return netfit.estimate(self._models[device], device=device, options={"n": number, **dict(options)}, **settings)
 
+    def output(self, device="t4"):
+        return RUNTIME._runs[self._models[device]].child._log.read_text()[-2000:]
+
     def passes(self, source, **settings):
         """For a script that asserts things itself."""
         answer = self(f"held = torch.ones(99, device=device)\n{textwrap.dedent(source)}", **settings)
-        assert not answer.replay.unknown
+        assert not answer.replay.unknown, self.output(settings.get("device", "t4"))
         return answer
 
 

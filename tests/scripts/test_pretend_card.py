@@ -18,6 +18,7 @@ def test_tensors_say_where_they_are(script):
         assert card.new_zeros(3).is_cuda and card.new_tensor([1]).is_cuda and torch.zeros_like(card).is_cuda
         assert card.type() == "torch.cuda.FloatTensor" and host.type(torch.cuda.HalfTensor).dtype == torch.half
         assert torch.cuda.FloatTensor(2, 3).is_cuda and torch.empty(3, device="meta").is_meta
+        assert torch.zeros(3, device=0).is_cuda and torch.ones_like(host, device=0).is_cuda
         assert torch.device(0) == card.device and isinstance(card.device, torch.device)
         assert nn.functional.one_hot(torch.tensor([1], device="cuda"), 3).is_cuda
         assert torch.rand(3, device="cuda", generator=torch.Generator("cuda").manual_seed(1)).is_cuda
@@ -124,3 +125,17 @@ def test_a_script_that_spells_out_the_built_in_loop_gets_its_answer(script, devi
     built_in = netfit.estimate(model, mode="train", batch=512, device=device)
     assert requested(spelled) == pytest.approx(requested(built_in), abs=64)
     assert device == "cpu" or spelled.peak == built_in.peak
+
+
+@pytest.mark.parametrize("device", ["t4", "cpu"])
+def test_a_sampler_inside_a_model_keeps_to_its_cap(script, device):
+    source = """
+        class Sampler(nn.Linear):
+            def forward(self, x):
+                found = torch.where(super().forward(x)[:, 0] > 0)[0]
+                mask = torch.zeros(len(x), dtype=torch.bool, device=x.device)
+                mask[found[torch.randperm(len(found))[:20]]] = True
+                return x[mask]
+        assert Sampler(4, 4).to(device)(torch.rand(500, 4, device=device)).shape == (20, 4)
+    """
+    assert "made-up scores" in script.passes(source, device=device).warnings[0]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @click.command("measure", cls=scripts.TakesCommand)
 @click.argument("model", required=False, metavar=scripts.MODEL_OR_COMMAND)
-@click.argument("files", nargs=-1, metavar="")
+@options.files_argument
 @click.option("--pid", metavar="N", help="Measure a running process, until it ends or Ctrl-C.")
 @click.option(
     "--seconds",

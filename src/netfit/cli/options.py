@@ -83,7 +83,7 @@ set_flag = click.option(
     metavar="KEY=VALUE",
     help="One of the runtime's own options, or context=SIZE. Repeat for more.",
 )
-files_argument = click.argument("files", nargs=-1, metavar="[[NAME=]FILE]...")
+files_argument = click.argument("files", nargs=-1, metavar="")
 runtime_flag = click.option(
     "--runtime",
     metavar="NAME",

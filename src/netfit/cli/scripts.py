@@ -10,7 +10,7 @@ import click
 import netfit
 from netfit.errors import SettingError
 
-MODEL_OR_COMMAND = "[MODEL | -- COMMAND...]"
+MODEL_OR_COMMAND = "[MODEL [[NAME=]FILE]... | -- COMMAND...]"
 
 seconds_flag = click.option("--seconds", metavar="N", help="How long one run of COMMAND may take. Default: 300.")
 

@@ -17,7 +17,8 @@ _NOTABLE = 0.05
 
 
 def is_notable(finding: Finding, timeline: Timeline) -> bool:
-    return finding.bytes >= max(_NOTABLE * (timeline.peak.likely - timeline.baseline_bytes), 1)
+    added = min(timeline.peak.likely - timeline.baseline_bytes, 2 * max(timeline.requested))  # A cache may be vast.
+    return finding.bytes >= max(_NOTABLE * added, 1)
 
 
 def fullest_moment(timeline: Timeline) -> int:

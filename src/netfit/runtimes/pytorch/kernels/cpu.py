@@ -19,8 +19,8 @@ from netfit.units import round_up
 
 REORDERED, COLUMNS = KernelRole.REORDERED, KernelRole.COLUMNS
 
-_LANES = 8
-"""oneDNN's AVX2 kernels take channels in blocks of this many."""
+_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+"""oneDNN's kernels take channels in blocks of this many, on this machine's processor."""
 _SMALL_IMAGE = 20480
 _LARGE_BATCH = 16
 _SMALL_SIDES = 128

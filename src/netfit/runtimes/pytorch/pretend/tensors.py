@@ -66,6 +66,7 @@ class TracedTensors:
         for name in ("to", "type", "tolist", "numpy", "data_ptr", "requires_grad_"):
             patches.wrap(Tensor, name, getattr(self, f"_{name}"))
         patches.wrap(Tensor, "__deepcopy__", self._deep_copy)
+        patches.wrap(Tensor, "__reduce_ex__", _as_it_is)
         patches.wrap(Tensor, "__repr__", self._repr)
         patches.answer(Tensor, self._methods())
         patches.wrap(*internals.MAKE_SUBCLASS, self._make_subclass, static=True)
@@ -104,7 +105,7 @@ class TracedTensors:
 
         return property(get)
 
-    def traced(self, tensor: Tensor) -> Tensor:
+    def traced(self, tensor: Tensor, *, keeps_values: bool = False) -> Tensor:
         """The tensor if it is traced, and else a traced one on the host with its values."""
         if is_traced(tensor) or tensor.layout is not torch.strided:
             return tensor
@@ -115,7 +116,7 @@ class TracedTensors:
         with without_modes():
             twin = torch.empty_like(tensor.detach(), device=META)
             entry = self.ledger.watch(twin.untyped_storage(), Place.HOST)
-            if not tensor.is_floating_point() or tensor.numel() <= _MOST_FLOATS_KEPT:
+            if keeps_values or not tensor.is_floating_point() or tensor.numel() <= _MOST_FLOATS_KEPT:
                 self.recorder.values.learn(twin, entry, tensor.detach().clone(), exact=True)
         if buffer:
             entry.buffer = buffer
@@ -257,7 +258,15 @@ class TracedTensors:
         if isinstance(data, list | tuple) and data and not isinstance(data[0], int | float):
             data = map_tensors(lambda each: self._values(each) if is_traced(each) else each, data)
         made = original(data, *args, device=HOST, **kwargs).to(device or HOST)
+        if not self.placement.real_floats and not self.placement.stays_real(made):
+            made = self.traced(made, keeps_values=True)
         return made.requires_grad_() if wants_gradient else made
+
+
+def _as_it_is(original: Any, *args: Any) -> Any:
+    """A traced tensor is pickled as the meta tensor that it is."""
+    with without_modes():
+        return original(*args)
 
 
 class _CardType(type):

@@ -10,7 +10,10 @@ from netfit.memory import Buffer, Category, Timeline
 from netfit.runtimes import Finding
 from netfit.runtimes.pytorch.script.messages import Growth, Observations, Outcome
 from netfit.runtimes.pytorch.trace_findings import at_the_peak, fullest_moment, is_notable, saved_activations
-from netfit.units import format_size
+from netfit.units import MIB, format_size
+
+_SEGMENT_ENDS = 64 * MIB
+"""Up to about this much is only the unused ends of the last few segments."""
 
 
 def findings(outcome: Outcome, budget: int | None, timeline: Timeline) -> list[Finding]:
@@ -87,4 +90,5 @@ def _fragmentation(outcome: Outcome, timeline: Timeline) -> Iterator[Finding]:
         gaps = outcome.recording.capacities.with_workspaces - timeline.requested[fullest_moment(timeline)]
         message = f"Even on a full card, {format_size(gaps)} is lost in gaps between the allocator's blocks."
         advice = "PYTORCH_ALLOC_CONF=expandable_segments:True closes most of them."
-        yield Finding("fragmentation", message, gaps, advice, replaces=["slack"])
+        if gaps > _SEGMENT_ENDS:
+            yield Finding("fragmentation", message, gaps, advice, replaces=["slack"])

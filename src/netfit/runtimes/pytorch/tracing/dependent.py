@@ -20,8 +20,9 @@ _PYTORCHS_OWN_TESTS = {
     "Distribution.__init__": True,
     "Distribution._validate_sample": True,
     "_detect_is_causal_mask": False,
+    "_no_grad_trunc_normal_": False,
 }
-"""What functions of PyTorch's are told: that arguments are valid, and that a mask must be kept."""
+"""What functions of PyTorch's are told: arguments are valid, a mask must be kept, no number need be drawn again."""
 
 _TRUE = "A test that depends on the data is taken to be true, at {}."
 _FALSE = "A test that depends on the data is taken to be false, at {}."

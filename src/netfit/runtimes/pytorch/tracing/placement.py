@@ -75,5 +75,5 @@ class Placement:
     def stays_real(self, tensor: Tensor) -> bool:
         """Of a tensor on the host. Integers are tables and lengths, which C++ reads; scalars are step counts."""
         if tensor.is_floating_point() or tensor.is_complex():
-            return tensor.numel() <= 1 or tensor.nbytes <= self.real_floats
+            return not tensor.dim() or 0 < self.real_floats >= tensor.nbytes
         return tensor.nbytes <= MOST_BYTES

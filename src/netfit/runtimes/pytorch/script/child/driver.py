@@ -36,7 +36,7 @@ from netfit.units import MIB
 _REAL_FLOATS = 4 * MIB
 """Beside a GPU, samples are really made on the host, so that a dataset's own code works on them."""
 _TICK = 0.5
-_TRACING_WORDS = ("meta", "fake", "cuda", "nvidia", "triton")
+_TRACING_WORDS = ("meta", "fake", "cuda", "nvidia", "triton", "accelerator")
 """In an error's text they point at the pretence."""
 
 

@@ -11,7 +11,7 @@ from netfit.runtimes.pytorch.pretend.patches import Patches
 from netfit.runtimes.pytorch.script.child.imports import when_imported
 from netfit.runtimes.pytorch.script.child.loops import Loops
 from netfit.runtimes.pytorch.script.child.pretrained import Pretrained
-from netfit.runtimes.pytorch.script.child.trainers import cut_lightning, cut_transformers
+from netfit.runtimes.pytorch.script.child.trainers import cut_generation, cut_lightning, cut_transformers
 from netfit.runtimes.pytorch.script.child.weight_files import WeightFiles
 
 _HUB_CHANGES = ("create_", "upload_", "delete_", "update_", "move_", "merge_", "super_squash", "preupload_")
@@ -29,6 +29,7 @@ def install(pretend: PretendDevice, loops: Loops, files: WeightFiles) -> None:
             "diffusers.models.modeling_utils": pretrained.diffusers,
             "huggingface_hub._snapshot_download": pretrained.hub,
             "huggingface_hub.hf_api": partial(_upload_nothing, patches),
+            "transformers.generation.utils": partial(cut_generation, patches, loops),
             "transformers.trainer": partial(cut_transformers, patches, loops),
             "lightning.pytorch.trainer.trainer": partial(cut_lightning, patches, loops),
             "pytorch_lightning.trainer.trainer": partial(cut_lightning, patches, loops),

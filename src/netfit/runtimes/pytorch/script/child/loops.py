@@ -5,43 +5,33 @@ from __future__ import annotations
 import itertools
 import math
 import time
+import traceback
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from netfit.memory import Buffer, Category
-from netfit.memory.trace import LIVE, Alloc, Free
+from netfit.memory.trace import Alloc, Free
 from netfit.runtimes.pytorch.script.child.observer import Observer
+from netfit.runtimes.pytorch.script.child.skipped import Step, keep_as_before, keep_growing, keep_with
 from netfit.runtimes.pytorch.script.messages import Growth
-from netfit.units import format_names, format_shape, round_up
+from netfit.units import format_names, format_shape
 
 _LEAST_STEPS = 3
 """The first makes the optimizer's state, and two more show whether memory repeats."""
 _FEW_EVENTS = 10_000
 """A loop with no more allocations and frees left than this is run to its end."""
-_MANY_EVENTS = 80_000
+_MANY_EVENTS = 50_000
 """A loop whose memory does not repeat is followed for this many, or for `_MOST_STEPS`."""
-_MOST_STEPS = 200
+_MOST_STEPS = 100
 _PATIENCE = 3
 """Steps that a loop waits for another around or inside it, which knows more about it, to decide first."""
 _MOST_SCANNED, _SCAN_SECONDS = 2_000, 5.0
-_SMALLEST_BLOCK = 512
 _FETCHED_AHEAD = 4
-
-
-class _Step(NamedTuple):
-    buffers: Sequence[Buffer]
-    sizes: int
-    """A hash of its allocations."""
-    layers: int
-    """A hash of which layers made them."""
-    live: int
-    peak: int
 
 
 class Loops:
@@ -84,7 +74,7 @@ class Loops:
         if self.recorder.layers.running:
             return batches
         site = self.observer.site() or "a library"
-        is_training = site in self.in_charge and torch.is_grad_enabled()
+        is_training = site in self.in_charge and not _is_evaluating()
         watch = LoopWatch(self, site if is_training else f"{site} (a data loader's)", length, patient=True)
         items = _Items(batches, watch, is_cut=not is_training)
         self._training = weakref.ref(items) if is_training else self._training
@@ -106,11 +96,13 @@ class LoopWatch:
     def __init__(self, loops: Loops, site: str, length: int | None, *, patient: bool = False) -> None:
         self.loops, self.site, self.length = loops, site, length
         self.rounds = 0
+        self.is_regular = False
         self.shapes: set[tuple[int, ...]] = set()
         """Of the largest tensor in each batch."""
         self._observer, self._trace = loops.observer, loops.recorder.trace
         self._patience = _PATIENCE if patient or length is None else 0
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
+        self._layers: list[frozenset[int | None]] = []
         self._start = self._event = len(self._trace.events)
         self._counted, self._live = self._observer.steps, self._trace.live_bytes
         self._after_first: int | None = None
@@ -130,6 +122,10 @@ class LoopWatch:
         self._account_for_the_rest()
         return False
 
+    def expect(self, length: int) -> None:
+        """The loop takes so many steps, each like the last and a little larger."""
+        self.length, self.is_regular, self._patience = length, True, 0
+
     def goes_on_or_says_so(self) -> bool:
         if not (goes_on := self.goes_on()):
             self.note_skipped()
@@ -146,6 +142,7 @@ class LoopWatch:
     def note_skipped(self, detail: str = "") -> None:
         whole = f" of {self.length:,}" if self.length else ""
         why = ", once its memory repeated" if self.repeats else "; its memory had not repeated"
+        why = ", and its growth was carried on to the end" if self._growth() and self.length else why
         sentence = f"The loop at {self.site} was cut short after {self.rounds - 1} steps{whole}{why}.{detail}"
         self._observer.seen.skipped.setdefault(self.site, sentence)
 
@@ -161,17 +158,17 @@ class LoopWatch:
         if self._after_first is None:
             self._after_first = self._counted
         if buffers:
-            layers = hash(frozenset(each.layer for each in buffers))
-            self._steps.append(_Step(buffers, hash(tuple(each.size for each in buffers)), layers, live, peak))
+            self._steps.append(Step(events, buffers, live, peak))
+            self._layers.append(frozenset(each.layer for each in buffers))
         return bool(buffers)
 
     def _is_settled(self) -> bool:
         steps, left = self._steps, self.left
-        if len(steps) < _LEAST_STEPS or steps[-1].layers not in (step.layers for step in steps[:-1]):
+        if len(steps) < _LEAST_STEPS or self._layers[-1] not in self._layers[:-1]:
             return False
         if left is not None and (left < 2 or left * 2 * len(steps[-1].buffers) <= _FEW_EVENTS):
             return False
-        is_long = self._event - self._start > _MANY_EVENTS or len(steps) >= _MOST_STEPS
+        is_long = self.is_regular or self._event - self._start > _MANY_EVENTS or len(steps) >= _MOST_STEPS
         return (self.repeats and not self._growth()) or (is_long and len(steps) > _LEAST_STEPS)
 
     def _force_tests(self) -> bool:
@@ -191,8 +188,7 @@ class LoopWatch:
 
     def _kept(self) -> list[Buffer]:
         """What the step before the last has left behind, or else the last, for a tensor that is made anew larger."""
-        alive = ([each for each in step.buffers if each.end == LIVE] for step in self._steps[-2:])
-        return next(filter(None, alive), [])
+        return self._steps[-2].alive or self._steps[-1].alive
 
     def _peak_growth(self) -> int:
         return max(self._steps[-1].peak - self._steps[-2].peak if not self.shapes_vary else 0, self._growth())
@@ -203,7 +199,7 @@ class LoopWatch:
 
     def _note_growth(self) -> None:
         growths = self._observer.seen.growths
-        if not (growth := self._growth()) or len(self._steps) <= _LEAST_STEPS:
+        if not (growth := self._growth()) or len(self._steps) <= _LEAST_STEPS or self.is_regular:
             return
         kept, sites = self._kept(), Counter[str | None]()
         for buffer in kept:
@@ -229,15 +225,15 @@ class LoopWatch:
                 "To follow it to its end, add --set whole_loops=1."
             )
             return
-        ledger, anchor = self.loops.recorder.ledger, max(kept, key=lambda each: each.size)
-        if self.loops.recorder.device.is_gpu:
-            growth = round_up(growth, _SMALLEST_BLOCK * min(len(kept), growth))
-        origin = self.loops.recorder.origin()._replace(category=anchor.category, layer=None, site=anchor.site)
-        label = "kept by the steps that were skipped"
-        ledger.free_with(anchor, ledger.allocate(growth * (left - 1), origin, label))
-        if not self.repeats:
-            brief = self._steps[-1].peak - self._live + (self._peak_growth() - self._growth()) * left + growth
-            self._trace.free(ledger.allocate(brief, origin, label))
+        recorder, (before, last) = self.loops.recorder, self._steps[-2:]
+        is_stretched = not self.repeats and not self.shapes_vary and before.makers == last.makers
+        if before.alive:
+            keep_as_before(recorder.ledger, before.alive, left - self.repeats, on_card=recorder.device.is_gpu)
+        elif not is_stretched:  # Tensors are made anew, larger by uneven amounts, while the old ones are still there.
+            keep_with(recorder.ledger, kept, growth * left)
+            recorder.scratch(last.peak - last.live + growth * left, "copy of what the skipped steps kept")
+        if is_stretched:
+            keep_growing(recorder.ledger, before, last, left)
 
 
 class _Items:
@@ -300,6 +296,12 @@ class _Items:
         looked = self._count + scanned
         rest = "" if looked == self._watch.length else " A later one may be larger."
         return found, f" The first {looked:,} batches lie between {ends}; the largest was run.{rest}"
+
+
+def _is_evaluating() -> bool:
+    """transformers has a method `evaluation_loop`, and Lightning a module."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return any("evaluation_loop" in code.co_name or code.co_filename.endswith("evaluation_loop.py") for code in codes)
 
 
 def _length(items: Any) -> int | None:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from netfit.formats.pytorch.internals import factories
 from netfit.runtimes.pytorch.pretend import PretendDevice
+from netfit.runtimes.pytorch.pretend.tensors import as_device
 from netfit.runtimes.pytorch.script.child.loops import Loops
 from netfit.runtimes.pytorch.tracing.sites import is_called_by_user
 
@@ -56,6 +58,16 @@ def stand_in_process_wide(pretend: PretendDevice, loops: Loops) -> None:
     if recorder.device.is_gpu and torch.version.cuda is None:
         patches.replace(torch.version, "cuda", _CUDA_VERSION)
         patches.replace(torch, "device", _Device)
+        makers = [each.__name__ for each in factories()] + [name for name in vars(torch) if name.endswith("_like")]
+        for name in {name for name in makers if hasattr(torch, name)} - {"tensor", "as_tensor"}:
+            patches.wrap(torch, name, _with_numbered_card)
+
+
+def _with_numbered_card(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A build without CUDA does not take `device=0`."""
+    if type(kwargs.get("device")) is int:
+        kwargs["device"] = as_device(kwargs["device"])
+    return original(*args, **kwargs)
 
 
 def _spawn(function: Any, args: Any = (), nprocs: int = 1, *_rest: Any, **_kwargs: Any) -> None:

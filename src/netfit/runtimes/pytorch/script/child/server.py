@@ -7,6 +7,7 @@ import contextlib
 import gc
 import importlib.util
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -32,7 +33,7 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     setup: Setup = connection.recv()
     landlock.allow_writing_only_in(writable_folders(Path(setup.scratch)))
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_die_with, args=(parent, setup.scratch), daemon=True).start()
     try:
         from netfit.runtimes.pytorch.script.child.driver import ScriptDriver
 
@@ -75,10 +76,11 @@ def _work(driver: ScriptDriver, request: Request, connection: Connection, writer
         os._exit(code)
 
 
-def _die_with(parent: int) -> None:
+def _die_with(parent: int, scratch: str) -> None:
     """If netfit is killed outright, it cannot end this group of processes itself."""
     while os.getppid() == parent:
         time.sleep(0.5)
+    shutil.rmtree(scratch, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 

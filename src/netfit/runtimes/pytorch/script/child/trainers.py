@@ -1,4 +1,4 @@
-"""Cuts short the training loops of transformers and Lightning, through their own callbacks."""
+"""Cuts short the loops of transformers and Lightning, through their own callbacks."""
 
 from __future__ import annotations
 
@@ -44,6 +44,38 @@ def cut_transformers(patches: Patches, loops: Loops, module: Any) -> None:
     patches.wrap(module.Trainer, "train", train)
     patches.answer(module, {"get_reporting_integration_callbacks": lambda *_: []})
     patches.answer(module.Trainer, dict.fromkeys(("init_hf_repo", "push_to_hub", "_push_from_checkpoint"), _nothing))
+
+
+def cut_generation(patches: Patches, loops: Loops, module: Any) -> None:
+    """Given `transformers.generation.utils`. Every sequence is taken to run to its full length."""
+    assumptions = loops.recorder.assumptions
+
+    def criteria(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(model, *args, **kwargs)
+        watch = LoopWatch(loops, f"{loops.observer.site()} (generate's)", None)
+        window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None)
+
+        def is_enough(tokens: Any, *_args: Any, **_kwargs: Any) -> bool:
+            if not watch.rounds and found.max_length:
+                watch.expect(found.max_length - tokens.shape[-1])
+                if isinstance(window, int) and tokens.shape[-1] < window < found.max_length:
+                    sentence = "The KV cache is taken to grow past its sliding window, so the figure is too high."
+                    loops.observer.seen.skipped["window"] = sentence
+            return not watch.goes_on_or_says_so()
+
+        found.append(is_enough)
+        return found
+
+    def generate(original: Any, *args: Any, **kwargs: Any) -> Any:
+        assumptions.note("Each sequence that is generated is taken to run to its greatest length.")
+        before, assumptions.is_listed = assumptions.is_listed, lambda: bool(loops.recorder.layers.running)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            assumptions.is_listed = before
+
+    patches.wrap(module.GenerationMixin, "_get_stopping_criteria", criteria)
+    patches.wrap(module.GenerationMixin, "generate", generate)
 
 
 def cut_lightning(patches: Patches, loops: Loops, module: Any) -> None:
