@@ -12,7 +12,7 @@ from onnx import numpy_helper
 import netfit
 from netfit.cli import cli
 from netfit.errors import SettingError
-from tests.tiling.cases import graph
+from tests.tiling.cases import graph, random_feeds
 from tests.tiling.test_loops import assert_equal
 
 JOB = {"input": "1024x1024"}
@@ -54,19 +54,19 @@ def test_the_written_file_is_the_one_that_was_estimated():
     assert stated.peak_bytes == answer["need_bytes"]
 
 
-def test_the_real_arena_grows_as_the_estimate_has_it(capfd):
-    found = netfit.fit("model.onnx", budget="230MiB", vary="tiling", input="768x768")
+def test_a_loop_takes_no_second_block_from_the_real_arena(capfd):
+    """Each of the body's three tensors nearly fills a region, so a memory pattern would need a new one."""
+    body = "a = Add(x, z)  b = Neg(a)  c = Mul(a, b)  y = ReduceSum(c, [1])"
+    onnx.save(graph("float[8000,1] x, float[2000] z", body), "model.onnx")
+    found = netfit.fit("model.onnx", budget="1GiB", options={"tiling": "95MiB"})
     found.write("small.onnx")
     onnxruntime.set_default_logger_severity(1)
     try:
-        session = onnxruntime.InferenceSession("small.onnx")
-        for _ in range(3):
-            session.run(None, {"x": np.zeros((1, 3, 768, 768), np.float32)})
+        onnxruntime.InferenceSession("small.onnx").run(None, random_feeds(onnx.load("model.onnx")))
     finally:
         onnxruntime.set_default_logger_severity(2)
     logged = sum(map(int, re.findall(r"Extended allocation by (\d+)", capfd.readouterr().err)))
-    assert found.choice.changes
-    assert logged == pytest.approx(found.best.replay.figures["arena_total_allocated_bytes"], rel=0.1)
+    assert 0 < logged <= 1.1 * found.best.replay.figures["arena_total_allocated_bytes"]
 
 
 def test_external_weights_stay_external():
@@ -87,6 +87,11 @@ def test_when_nothing_fits_the_tensor_is_named_and_nothing_is_written():
     result = fit("--budget 256MiB --vary tiling --write small.onnx")
     assert (result.exit_code, os.listdir()) == (1, ["model.onnx"])
     assert "(1x64x1024x1024, 256 MiB): MeanVarianceNormalization (node b) has no cut" in words(result.stdout)
+
+
+def test_weights_that_are_in_the_way_are_named():
+    note = netfit.fit("model.onnx", input="2x2", budget="1MiB", vary="tiling").notes[0]
+    assert note == "Tiling cannot shrink the weights, which take 11.2 KiB; the largest is `w0` (6.75 KiB)."
 
 
 def test_a_cut_in_resolution_comes_with_what_would_run_the_full_size():

@@ -30,6 +30,8 @@ FILE = "tiled.onnx"
 _FIRST_OPSET = 11
 """The first with Range and sequences."""
 _MOST_STEPS, _STEP_RATIO = 8, 1.5
+_WORTH_NAMING = 0.1
+"""A tensor below this share of the weights is not what keeps a model from fitting."""
 _SLOWDOWN_OF_A_SWITCH = 0.2
 """A session option is one step of harm. Tiling counts as one when it adds this share to the time."""
 
@@ -70,11 +72,8 @@ def remarks(model: Model[Any], settings: OrtSettings, *, fits: bool) -> Iterator
     if tiled and fits and tiled.fixed:
         sizes = format_names(f"{name}={size}" for name, size in tiled.fixed.items())
         yield f"It takes only {sizes}, since its loops could not be shown right at other sizes."
-    if not fits and (obstacle := _tiler(model, *_job(model, settings)).obstacle()):
-        yield (
-            f"Tiling goes no further than the tensor `{obstacle.name}` ({format_shape(obstacle.shape)}, "
-            f"{format_size(obstacle.size)}): {obstacle.reason}."
-        )
+    if not fits:
+        yield from _in_the_way(model, settings)
 
 
 def write(model: Model[Any], settings: OrtSettings, target: Path, *, force: bool) -> list[Path]:
@@ -85,6 +84,23 @@ def write(model: Model[Any], settings: OrtSettings, target: Path, *, force: bool
 
     network = tiled_model(model, settings).network
     return writer.write(network.clone(), target, force=force, beside=has_external_weights(network))
+
+
+def _in_the_way(model: Model[Any], settings: OrtSettings) -> Iterator[str]:
+    """The largest tensor that stays whole, and the weights if they take more."""
+    obstacle = _tiler(model, *_job(model, settings)).obstacle()
+    sizes = {value.name: tensor.nbytes for value, tensor in input_sequence(model, settings)[0][0].weights.items()}
+    total, largest = sum(sizes.values()), max(sizes, key=sizes.__getitem__, default=None)
+    if total > (obstacle.size if obstacle else 0):
+        yield (
+            f"Tiling cannot shrink the weights, which take {format_size(total)}; "
+            f"the largest is `{largest}` ({format_size(sizes[largest])})."
+        )
+    if obstacle and obstacle.size > total * _WORTH_NAMING:
+        yield (
+            f"Tiling goes no further than the tensor `{obstacle.name}` ({format_shape(obstacle.shape)}, "
+            f"{format_size(obstacle.size)}): {obstacle.reason}."
+        )
 
 
 def _refusal(model: Model[Any]) -> str:
