@@ -102,10 +102,12 @@ def run_case(name: str, folder: Path, rounds: int) -> None:
         write_encoder(original) if model == "encoder" else model_file(model, folder)
     before, after = [measure(original, shape)], []
     budget, options = int(share * before[0]["peak"]), {"intra_op_num_threads": THREADS}
-    found = netfit.fit(original, batch=shape[0], input=shape[1:], options=options, budget=budget, vary="tiling")
+    job = {"batch": shape[0], "input": shape[1:], "options": options, "vary": "tiling"}
+    found = netfit.fit(original, budget=budget, **job)
     if not found.fits:
-        print(f"{name}: nothing fits {budget / MIB:.0f} MiB; the least is {found.best.need.high / MIB:.0f}")
-        return
+        print(f"{name}: nothing is sure to fit {budget / MIB:.0f} MiB, so the least is measured")
+        budget = found.best.need.high
+        found = netfit.fit(original, budget=budget, **job)
     found.write(tiled, force=True)
     for turn in range(rounds):
         before += [measure(original, shape)] if turn else []

@@ -29,7 +29,8 @@ FILE = "tiled.onnx"
 
 _FIRST_OPSET = 11
 """The first with Range and sequences."""
-_MOST_STEPS, _STEP_RATIO = 8, 1.5
+_MOST_STEPS, _FIRST_GAP, _GAP_GROWTH = 12, 0.1, 1.7
+"""Steps lie closest together near the floor, where each byte saved costs most time."""
 _WORTH_NAMING = 0.1
 """A tensor below this share of the weights is not what keeps a model from fitting."""
 _SLOWDOWN_OF_A_SWITCH = 0.2
@@ -46,12 +47,12 @@ def knobs(model: Model[Any], settings: OrtSettings) -> list[Knob]:
     if _refusal(model):
         return []
     partitioner, present = _tiler(model, *_job(model, settings)).partitioner, settings.options.tiling
-    limits, limit = [], min(partitioner.peak, present or math.inf)
-    while limit > partitioner.floor:
-        limit = max(limit / _STEP_RATIO, partitioner.floor)
-        limits.append(round_up(math.ceil(limit), MIB if limit > 16 * MIB else KIB))
+    limits, limit, gap = [], partitioner.floor, partitioner.floor * _FIRST_GAP
+    while 0 < limit < min(partitioner.peak, present or math.inf):
+        limits.append(round_up(limit, MIB if limit > 16 * MIB else KIB))
+        limit, gap = limit + math.ceil(gap), gap * _GAP_GROWTH
     steps, slowdown, seen = [], 0.0, [partitioner.partition(present or partitioner.peak).loops]
-    for each in thinned(limits, _MOST_STEPS):
+    for each in thinned(limits[::-1], _MOST_STEPS):
         partition = partitioner.partition(each)
         if partition.loops not in seen:
             seen.append(partition.loops)
