@@ -22,6 +22,8 @@ REBUILD_BUCKETS = _find("torch.distributed:Reducer"), "_rebuild_buckets"
 LOG_TIMES = _find("torch.distributed:Logger"), "set_runtime_stats_and_log"
 SHAPE_FROM_SPEC = _find("torch.distributed.tensor._op_schema:"), "_rebuild_tensor_from_dtensor_meta"
 """DTensor learns an operator's results by running it on fake tensors, which this makes."""
+FAKE_KEYWORDS = _find("torch.distributed.tensor._op_schema:OpSchema"), "gen_fake_kwargs"
+ACCELERATOR = _find("torch:_C"), "_get_accelerator"
 COMPUTE_DEVICE = _find("torch.distributed.fsdp._init_utils:"), "_get_compute_device"
 MAKE_WRAPPER = torch.Tensor, "_make_wrapper_subclass"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -11,7 +12,6 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from netfit.devices import nccl
-from netfit.errors import SettingError
 from netfit.formats.pytorch.distributed_internals import finished_work, group_among, named_arguments, result_count
 from netfit.memory import OUTSIDE, Category
 from netfit.runtimes.pytorch.feeding import tensors_in
@@ -20,7 +20,7 @@ from netfit.runtimes.pytorch.tracing.ledger import Place
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 
 _FLAT_COPY = "collective's flat copy"
-_MOST_FLOATS = 4096
+_MOST_FLOATS = 1 << 20
 """More floats than this are weights or gradients, whose values nobody reads."""
 
 
@@ -71,7 +71,7 @@ class Collectives:
 
     def _connect(self, name: str, group: Any, tensors: Sequence[Tensor]) -> None:
         if name.startswith(("send", "recv", "isend", "irecv", "batchp2p")):
-            raise SettingError(
+            self.recorder.refuse(
                 "command: the ranks send each other tensors, as in pipeline parallelism, so they differ, and netfit "
                 "follows only the first. Estimate each stage as a model of its own, or use DDP or FSDP"
             )
@@ -103,7 +103,7 @@ class Collectives:
 
 
 def _is_called_by_fsdp() -> bool:
-    """To gather weights, and not sizes or objects."""
+    """To gather weights, and not sizes."""
     names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(name in ("foreach_all_gather", "_all_gather_flat_param") for name in names)
 
@@ -113,7 +113,7 @@ def _is_sum(boxed: Any) -> bool:
 
 
 def _exchange(name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor], ranks: int, is_sum: bool) -> None:
-    """Give the outputs their values, since sizes, counts and pickled objects travel this way."""
+    """Give the outputs their values, since sizes and counts travel this way."""
     if any(each.is_floating_point() and each.numel() > _MOST_FLOATS for each in (*outputs, *inputs)):
         return
     for position, output in enumerate(outputs if outputs is not inputs else ()):
@@ -128,3 +128,26 @@ def _exchange(name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor], ra
         for output in outputs:
             if output.dtype.itemsize > 1:
                 output.mul_(ranks)
+
+
+def _all_gather_object(object_list: list[Any], obj: Any, *_args: Any, **_kwargs: Any) -> None:
+    object_list[:] = [copy.deepcopy(obj) for _ in object_list]
+
+
+def _gather_object(obj: Any, object_gather_list: list[Any] | None = None, *_args: Any, **_kwargs: Any) -> None:
+    _all_gather_object(object_gather_list or [], obj)
+
+
+def _scatter_object_list(
+    scatter_object_output_list: list[Any], scatter_object_input_list: Any = None, *_args: Any, **_kwargs: Any
+) -> None:
+    scatter_object_output_list[0] = scatter_object_input_list[0] if scatter_object_input_list else None
+
+
+OBJECT_COLLECTIVES: dict[str, Callable[..., None]] = {
+    "all_gather_object": _all_gather_object,
+    "gather_object": _gather_object,
+    "scatter_object_list": _scatter_object_list,
+    "broadcast_object_list": lambda *_args, **_kwargs: None,
+}
+"""Functions of `torch.distributed` that would pickle, which traced tensors do not survive."""

@@ -10,6 +10,8 @@ from netfit.runtimes import Options, option
 from netfit.runtimes.options import choice, count
 
 MOST_GPUS = 4096
+GPU_COUNTS = (*range(1, 9), 16, 24, 32, 64, 128)
+"""What `--vary gpus` tries: any number of cards in one machine, and then whole machines of eight."""
 
 _NOT_MODELLED = {
     "tp": "tensor parallelism",

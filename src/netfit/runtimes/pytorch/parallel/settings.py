@@ -12,13 +12,12 @@ from netfit.memory import Category, Role
 from netfit.memory.trace import LIVE
 from netfit.runtimes import Harm, Knob, Scale, Step
 from netfit.runtimes.pytorch.options import PyTorchSettings
+from netfit.runtimes.pytorch.parallel.options import GPU_COUNTS
 from netfit.runtimes.pytorch.parallel.units import shard_units
 from netfit.runtimes.pytorch.recording import Recording
 from netfit.runtimes.pytorch.roles import TensorRole
 
 _USUAL_COUNTS = (2, 4, 8, 16, 32, 64)
-_COUNTS = (*range(1, 9), 16, 24, 32, 64, 128)
-"""Any number of cards in one machine, and then whole machines of eight."""
 _SHARDED: tuple[Category | Role, ...] = (Category.WEIGHTS, Category.OPTIMIZER, TensorRole.PARAMETER_GRADIENTS)
 _STATE = (Category.WEIGHTS, Category.GRADIENTS, Category.OPTIMIZER)
 _WORTH_SHARDING = 0.4
@@ -78,7 +77,7 @@ def gpus_knobs(settings: PyTorchSettings, recording: Recording) -> list[Knob]:
 def gpus_scales(settings: PyTorchSettings) -> list[Scale]:
     """Only FSDP needs less on more cards, so under DDP no value is the present one."""
     present = settings.options.gpus or 1
-    counts = sorted({present, *_COUNTS}, reverse=True)
+    counts = sorted({present, *GPU_COUNTS}, reverse=True)
     value = None if settings.options.parallel == "ddp" else present
     return [Scale("gpus", counts, partial(_sharded_over, settings), value)] if _can_shard(settings) else []
 

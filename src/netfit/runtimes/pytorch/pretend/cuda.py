@@ -67,7 +67,7 @@ class PretendCard:
         return {
             "is_available": always(True),
             "is_initialized": always(True),
-            "device_count": always(1),
+            "device_count": lambda: self.recorder.cards,
             "current_device": always(0),
             "current_device_index": always(0),
             "current_accelerator": always(torch.device("cuda")),

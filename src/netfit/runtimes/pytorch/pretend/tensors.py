@@ -149,8 +149,7 @@ class TracedTensors:
     def _check_card(self, device: torch.device) -> None:
         if not self.recorder.device.is_gpu:
             raise RuntimeError("the program asks for a CUDA card, and the device to estimate for is the CPU")
-        if device.index:
-            raise RuntimeError(f"CUDA error: invalid device ordinal {device.index}; netfit models one card, cuda:0")
+        self.recorder.check_card(device)
 
     def _type(self, original: Any, tensor: Tensor, dtype: Any = None, *_args: Any, **_kwargs: Any) -> Any:
         if dtype is None:

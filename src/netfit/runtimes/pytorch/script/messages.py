@@ -28,6 +28,8 @@ class Request(NamedTuple):
     whole_loops: bool
     selected: float | None
     item: float | None
+    cards: int
+    """How many the script sees."""
 
 
 class Progress(NamedTuple):

@@ -12,10 +12,11 @@ from weakref import WeakKeyDictionary
 from netfit.devices.host import usable_cores
 from netfit.errors import SettingError
 from netfit.formats import Model
-from netfit.formats.script import Script
+from netfit.formats.script import Launch, Script
 from netfit.memory import Timeline
 from netfit.runtimes import Knob, Options, Replay, Runtime, Scale, Settings, option
 from netfit.runtimes.options import count, flag, number
+from netfit.runtimes.pytorch.parallel.options import GPU_COUNTS, MOST_GPUS
 from netfit.runtimes.pytorch.pressure import first_refused
 from netfit.runtimes.pytorch.recording import as_replay
 from netfit.runtimes.pytorch.script.findings import findings
@@ -25,6 +26,8 @@ from netfit.runtimes.settings import KEYWORDS
 from netfit.shapes import parse_count
 from netfit.units import format_size
 
+_GPUS = "gpus"
+"""How many cards the script sees. It may be a placeholder too, and then more of it needs less."""
 _MOST = 1 << 20
 """The top of a placeholder's values, where the user gives no range."""
 
@@ -79,7 +82,7 @@ class PyTorchScript(Runtime[Script, ScriptOptions]):
         self._runs: WeakKeyDictionary[Model[Script], _Runs] = WeakKeyDictionary()
 
     def more_options(self, model: Model[Script]) -> Sequence[str]:
-        return model.network.placeholders
+        return list(dict.fromkeys([*model.network.placeholders, _GPUS]))
 
     def resolve(self, model: Model[Script], settings: ScriptSettings) -> ScriptSettings:
         names = model.network.placeholders
@@ -118,7 +121,12 @@ class PyTorchScript(Runtime[Script, ScriptOptions]):
     def scales(self, model: Model[Script], settings: ScriptSettings) -> Sequence[Scale]:
         values = _values(settings)
         return [
-            Scale(name, range(1, _MOST + 1), partial(_setting, name), values.get(name))
+            Scale(
+                name,
+                GPU_COUNTS[::-1] if name == _GPUS else range(1, _MOST + 1),
+                partial(_setting, name),
+                values.get(name),
+            )
             for name in model.network.placeholders
         ]
 
@@ -130,11 +138,10 @@ class PyTorchScript(Runtime[Script, ScriptOptions]):
         for name in [name for name in script.placeholders if name not in values]:
             raise SettingError(f"command: {{{name}}} has no value; add --set {name}=N, or use `fit --vary {name}`")
         launch, runs = script.launch(values), self._runs.setdefault(model, _Runs())
-        if (launch.processes or 1) > 1:
-            raise SettingError("command: several processes are not modelled; estimate it with --nproc-per-node 1")
         device, threads = replace(settings.device, in_use=0), options.threads or usable_cores()
-        request = Request(launch, options.seconds or 300, bool(options.whole_loops), options.selected, options.item)
-        setup = device, threads, launch.python, launch.processes, tuple(launch.environment.items())
+        limits = options.seconds or 300, bool(options.whole_loops)
+        request = Request(launch, *limits, options.selected, options.item, _cards(launch, values.get(_GPUS)))
+        setup = device, threads, launch.python, tuple(launch.environment.items())
         key = setup, repr(request)
         if key not in runs.outcomes:
             if runs.child is None or runs.child_is_for != setup or not runs.child.close.alive:
@@ -144,6 +151,17 @@ class PyTorchScript(Runtime[Script, ScriptOptions]):
                 raise SettingError(f"the script stopped {outcome.failure}. {outcome.cause}")
             runs.outcomes[key] = outcome
         return runs.outcomes[key]
+
+
+def _cards(launch: Launch, given: int | None) -> int:
+    """One for each process of a launcher, or else those that the command makes visible."""
+    visible = launch.environment.get("CUDA_VISIBLE_DEVICES", "").count(",") + 1
+    if given is not None and launch.processes not in (None, given):
+        raise SettingError("gpus: the launcher decides that; leave it out, or write --nproc-per-node {gpus}")
+    cards = launch.processes or (visible if given is None else given)
+    if not 1 <= cards <= MOST_GPUS:
+        raise SettingError(f"gpus: {cards:,} cards cannot be modelled; give from 1 to {MOST_GPUS:,}")
+    return cards
 
 
 def _setting(name: str, value: int) -> dict[str, int]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from netfit.devices.context import cublas_workspace
+from netfit.errors import SettingError
 from netfit.formats.pytorch.internals import DeviceInterceptor, current_node, is_traced, is_wrapper
 from netfit.formats.pytorch.weightless import HOST, META, map_tensors, on_meta
 from netfit.memory import Buffer, Category, Role, Trace
@@ -64,6 +65,9 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
         """The variables that the traced program has."""
         self.first_backward: int | None = None
         """The moment at which the first backward pass begins."""
+        self.cards = 1
+        """How many the program is told that there are. Only the first is traced."""
+        self.refusal = ""
         self.stand_ins: dict[str, Callable[..., Any]] = {}
         """By namespace. Each takes an operator, its arguments and its keywords, and may return NotImplemented."""
         self._blas: set[tuple[bool, int]] = set()
@@ -92,6 +96,20 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
             self.first_backward = len(self.trace.events) if self.first_backward is None else self.first_backward
             category = Category.ACTIVATIONS if torch.is_grad_enabled() else Category.GRADIENTS
         return Origin(category, self.layers.owner(node), self.stream, self.sites.current() if self.sites else None)
+
+    def refuse(self, message: str) -> NoReturn:
+        """For what cannot be modelled. The message is kept, since the program may catch the error and go on."""
+        self.refusal = message
+        raise SettingError(message)
+
+    def check_card(self, device: torch.device) -> None:
+        if device.index and device.index < self.cards:
+            self.refuse(
+                f"command: one process puts tensors on {device}, as device_map and model parallelism do, and netfit "
+                "follows only the first card. Estimate it for one card, or with DDP or FSDP under torchrun"
+            )
+        if device.index:
+            raise RuntimeError(f"CUDA error: invalid device ordinal {device.index}; netfit models one card, cuda:0")
 
     def scratch(self, size: Any, label: Role | str) -> None:
         """Memory that a fused kernel takes and gives back."""
@@ -123,6 +141,8 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
         traced, origin, effect = list(filter(is_traced, tensors)), self.origin(), operator.effect
         is_computing = bool(self.layers.running) or origin.category is Category.GRADIENTS
         place = self.placement.of_call(traced, kwargs.get("device"), origin, is_computing)
+        if place is Place.CARD and (device := kwargs.get("device")) is not None:
+            self.check_card(device)
         if place is Place.HOST and not traced and self._runs_for_real(func, operator, tensors, args, kwargs):
             if self.placement.destination and "device" in kwargs:
                 kwargs = {**kwargs, "device": HOST}

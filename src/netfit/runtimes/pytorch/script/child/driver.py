@@ -28,6 +28,7 @@ from netfit.runtimes.pytorch.script.child.loops import Loops
 from netfit.runtimes.pytorch.script.child.observer import Observer
 from netfit.runtimes.pytorch.script.child.overlay import Overlay
 from netfit.runtimes.pytorch.script.child.process_wide import stand_in_process_wide
+from netfit.runtimes.pytorch.script.child.ranks import Ranks
 from netfit.runtimes.pytorch.script.child.weight_files import WeightFiles
 from netfit.runtimes.pytorch.script.messages import Outcome, Progress, Request, Setup
 from netfit.runtimes.pytorch.tracing.sites import Sites, is_netfits, is_users
@@ -61,12 +62,15 @@ class ScriptDriver:
         self.observer.install(patches)
         stand_in_process_wide(self.pretend, self.loops)
         libraries.install(self.pretend, self.loops, WeightFiles(self.pretend, self.overlay))
+        self.ranks = Ranks(self.pretend)
+        self.ranks.install()
         source.instrument_users_modules(self.loops, self.sites)
 
-    def run(self, request: Request, connection: Connection) -> Outcome:
-        """Once in each process."""
+    def run(self, request: Request, connection: Connection) -> Outcome | str:
+        """Once in each process. Text is a refusal."""
         recorder, seen = self.recorder, self.observer.seen
         self.overlay.start_afresh()
+        self.ranks.start(request.launch.processes, request.cards)
         self.loops.whole = request.whole_loops
         recorder.assumptions.selected, recorder.assumptions.item = request.selected, request.item
         for seed in (torch.manual_seed, np.random.seed, importlib.import_module("random").seed):
@@ -81,6 +85,9 @@ class ScriptDriver:
         except BaseException as error:
             if not (isinstance(error, SystemExit) and not error.code):
                 failure, cause = f"with {_described(error)}{self._where(error)}", self._cause(error)
+        if recorder.refusal:
+            return recorder.refusal
+        seen.unknown += self.ranks.unknown()
         gc.disable()
         self.observer.name_state()
         recorder.ledger.close()

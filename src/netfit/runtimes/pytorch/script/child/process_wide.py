@@ -54,7 +54,6 @@ def stand_in_process_wide(pretend: PretendDevice, loops: Loops) -> None:
     patches.wrap(threading.Thread, "start", start)
     patches.answer(torch, {"set_num_threads": set_threads, "get_num_threads": lambda: recorder.target.threads})
     patches.answer(torch, {"compile": compile_nothing})
-    patches.answer(torch.multiprocessing, {"spawn": _spawn, "start_processes": _spawn})
     if recorder.device.is_gpu and torch.version.cuda is None:
         patches.replace(torch.version, "cuda", _CUDA_VERSION)
         patches.replace(torch, "device", _Device)
@@ -68,12 +67,6 @@ def _with_numbered_card(original: Any, *args: Any, **kwargs: Any) -> Any:
     if type(kwargs.get("device")) is int:
         kwargs["device"] = as_device(kwargs["device"])
     return original(*args, **kwargs)
-
-
-def _spawn(function: Any, args: Any = (), nprocs: int = 1, *_rest: Any, **_kwargs: Any) -> None:
-    if nprocs != 1:
-        raise NotImplementedError("netfit's fake CUDA card follows one process; start the ranks with torchrun")
-    function(0, *args)
 
 
 _DEVICE = torch.device
