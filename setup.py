@@ -12,7 +12,8 @@ setup(
             "netfit.inference_engine._loops",
             sources=sorted(path.as_posix() for path in LOOPS.glob("*.c")),
             depends=sorted(path.as_posix() for path in LOOPS.glob("*.h")),
-            extra_compile_args=["-O3", "-g0", "-fvisibility=hidden"],
+            extra_compile_args=["-O3", "-g0", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math"],
+            libraries=["m"],
             optional=True,
         )
     ]

@@ -13,6 +13,7 @@ from PIL import Image
 import netfit
 from netfit.units import MIB
 from tests.engine.graphs import KERNELS, Net, assert_close, detector, least_budget, reference
+from tests.engine.transformers import RandomTransformer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
@@ -47,9 +48,17 @@ def test_auto_holds_one_candidate_at_a_time(tmp_path):
 def test_with_operators_that_onnx_runtime_runs(tmp_path):
     net, shape = Net([1, 8, 384, 384]), (1, 8, 384, 384)
     x = net.op("InstanceNormalization", net.conv("x", 8, 16), net.weight(16), net.weight(16))
-    path = net.save(tmp_path, net.conv(net.op("Erf", x), 16, 2))
+    path = net.save(tmp_path, net.conv(net.op("Atan", x), 16, 2))
     budget = least_budget(path, threads=2)
     assert added(path, [shape], 5, budget=budget, threads=2) <= budget
+
+
+@pytest.mark.parametrize("kernels", KERNELS[:2])
+def test_a_transformer_whose_scores_are_many_times_the_budget(tmp_path, kernels):
+    graph = RandomTransformer(1, batch=2, tokens=1500)
+    path, settings = graph.save(tmp_path), {"threads": 2, "options": {"kernels": kernels}}
+    budget = least_budget(path, **settings) + MIB
+    assert added(path, [graph.shape], 1, budget=budget, **settings) <= budget < 32 * MIB
 
 
 def stretched(folder):

@@ -87,7 +87,8 @@ OWN = {
 }
 
 IN_ORT = {
-    "erf": lambda net: net.op("Erf", net.op("Relu", net.op("Erf", "x"))),
+    "arctangent": lambda net: net.op("Atan", net.op("Relu", net.op("Atan", "x"))),
+    "between images": lambda net: net.conv(net.op("Atan", net.conv("x", 6, 5)), 5, 2),
     "integers": lambda net: net.op("Cast", net.op("ArgMax", "x", axis=1), to=onnx.TensorProto.FLOAT),
     "two results": lambda net: net.op("TopK", "x", net.constant([3]), count=2)[1],
     "lookup": lambda net: net.op("Gather", net.weight(500, 8), net.op("ArgMax", "x")),
@@ -134,6 +135,7 @@ def test_old_opsets(tmp_path):
 def test_other_operators_run_in_onnx_runtime(tmp_path, kernels, case):
     net = Net(SHAPE)
     path = net.save(tmp_path, IN_ORT[case](net), net.conv("x", 6, 3))
+    check(path, noise(*SHAPE), own=False, options={"kernels": kernels, "band": 2, "slice": 1})
     plan = check(path, noise(*SHAPE), own=False, options={"kernels": kernels, "storage": "streamed"})
     assert "ONNX Runtime runs" in str(plan)
     assert ("The plan does not count all" in str(plan)) == (case == "data-dependent size")
@@ -164,16 +166,16 @@ def test_outputs_that_are_inputs_or_constants(tmp_path):
 
 def test_a_missing_onnx_runtime_names_the_operator(tmp_path, monkeypatch):
     net = Net(SHAPE)
-    path = net.save(tmp_path, net.op("Erf", "x"))
+    path = net.save(tmp_path, net.op("Atan", "x"))
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(netfit.MissingExtraError, match=r"the operator Erf .*pip install onnxruntime"):
+    with pytest.raises(netfit.MissingExtraError, match=r"the operator Atan .*pip install onnxruntime"):
         netfit.Session(path)
 
 
 def test_a_failure_in_onnx_runtime_is_a_refusal(tmp_path):
     net = Net(SHAPE)
-    path = net.save(tmp_path, net.op("Gather", net.weight(4, 8), net.op("Cast", "x", to=onnx.TensorProto.INT64)))
-    with pytest.raises(netfit.SettingError, match=r"node Gather1_0 .* failed in ONNX Runtime"):
+    path = net.save(tmp_path, net.op("ScatterElements", "x", net.op("Cast", "x", to=onnx.TensorProto.INT64), "x"))
+    with pytest.raises(netfit.SettingError, match=r"node ScatterElements1_0 .* failed in ONNX Runtime"):
         netfit.Session(path).run({"x": np.full(SHAPE, 9, "f")})
 
 

@@ -12,7 +12,7 @@ from netfit.formats.onnx.weights import Array
 from netfit.inference_engine.graph import operators as ops
 from netfit.inference_engine.graph.tensors import FLOAT, Tensor
 from netfit.inference_engine.graph.unplanned import Unplanned
-from netfit.inference_engine.kernels import moves, rows
+from netfit.inference_engine.kernels import attention, moves, rows
 from netfit.inference_engine.kernels.arrays import NumpyArrays, Values
 from netfit.inference_engine.kernels.compiled import Loops, load_loops
 from netfit.inference_engine.kernels.context import CallerArrays, Context, Kernel, Operands, Task, epilogue_vectors
@@ -30,19 +30,28 @@ Progress: TypeAlias = Callable[[float], None]
 """Told the share of a run that is done."""
 
 _KERNELS: dict[type, Callable[[Any, Operands], Kernel]] = {
+    ops.Activation: rows.elementwise,
+    ops.Attention: attention.attention,
     ops.Convolution: rows.depthwise,
     ops.Elementwise: rows.elementwise,
     ops.Feed: moves.feed,
     ops.Fetch: moves.fetch,
+    ops.Gather: moves.gather,
+    ops.GatherElements: moves.gather_elements,
+    ops.GatherTuples: moves.gather_tuples,
+    ops.Lookup: moves.lookup,
+    ops.Normalize: rows.normalize,
     ops.Pad: moves.pad,
     ops.Pointwise: rows.pointwise,
     ops.Pool: rows.pool,
+    ops.Product: attention.product,
     ops.Reduce: moves.reduce,
     ops.Reshape: moves.reshape,
     ops.Resize: rows.resize,
     ops.ResponseNorm: rows.response_norm,
     ops.Slice: moves.take_slice,
     ops.Softmax: moves.softmax,
+    ops.TakeSamples: moves.take_samples,
     ops.Transpose: moves.transpose,
 }
 
@@ -135,13 +144,16 @@ class Program:
             self._constant(StreamSlot(position, place)) if tensor.source else self._view(tensor)
             for place, tensor in enumerate(op.inputs)
         ]
+        if op.goes_by_pixels:
+            filters = 1 if isinstance(op, ops.Convolution) else None
+            inputs = [view if place == filters else view.with_rows_of(op.primary) for place, view in enumerate(inputs)]
         scale, bias = (None if vector is None else self._arrays.from_host(vector) for vector in epilogue_vectors(op))
         outputs = [self._view(tensor) for tensor in op.outputs]
         return Operands(self._context, inputs, outputs, self.plan.methods.get(position), scale, bias)
 
     def _kernel(self, op: ops.Operator, operands: Operands) -> Kernel:
-        if self._loops and isinstance(op, ops.Convolution | ops.Pool | ops.Pointwise):
-            return self._loops.kernel(op, operands)
+        if self._loops and (compiled := self._loops.kernel(op, operands)):
+            return compiled
         if isinstance(op, ops.Convolution) and operands.method:
             return Convolver(op, operands, operands.method)
         if isinstance(op, ops.OrtFallback):
@@ -155,34 +167,23 @@ class Program:
     def run(self, feeds: Mapping[str, Array], progress: Progress | None = None) -> dict[str, Any]:
         """Not for two threads at once. The last slice overlaps the one before if the batch does not divide."""
         plan, caller = self.plan, self._context.caller
-        results = {
-            op.name: np.empty(self._unsliced(op.primary), op.primary.dtype)
-            for op in plan.graph.operators
-            if isinstance(op, ops.Fetch)
-        }
+        results = {name: np.empty(each.shape, each.dtype) for name, each in plan.graph.outputs.items() if each}
+        caller.feeds, caller.results, caller.samples = feeds, results, plan.samples
         starts = [min(start, plan.batch - plan.samples) for start in range(0, plan.batch, plan.samples)]
         done, total = 0.0, sum(self._work) * len(starts)
         try:
             with ONE_BLAS_THREAD, np.errstate(all="ignore"), self._arrays.running(plan.request.threads):
                 for start in starts:
-                    caller.feeds, caller.results = self._slice(feeds, start), self._slice(results, start)
+                    caller.first_sample = start
                     for stage in plan.stages:
                         for work in self._chain(stage) if stage.schedules else self._alone(stage.positions[0]):
                             done += work
                             if progress:
                                 progress(min(done / total, 1))
-            return {name: (caller.results | results)[name] for name in plan.graph.output_names}
+            return {name: results[name] for name in plan.graph.outputs}
         finally:
             self._context.pool.release()
             caller.feeds, caller.results = {}, {}
-
-    def _unsliced(self, tensor: Tensor) -> tuple[int, ...]:
-        return tensor.shape if self.plan.samples == self.plan.batch else (self.plan.batch, *tensor.shape[1:])
-
-    def _slice(self, arrays: Mapping[str, Array], start: int) -> dict[str, Array]:
-        if self.plan.samples == self.plan.batch:
-            return dict(arrays)
-        return {name: array[start : start + self.plan.samples] for name, array in arrays.items() if array.ndim}
 
     def _alone(self, position: int) -> Iterator[float]:
         """Run one operator, yielding the work done."""

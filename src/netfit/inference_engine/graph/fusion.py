@@ -6,8 +6,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from netfit.inference_engine.graph.operators import Elementwise, Epilogue, Operator, Pointwise, WithEpilogue
+from netfit.inference_engine.graph.operators import (
+    Activation,
+    Elementwise,
+    Epilogue,
+    Operator,
+    Pointwise,
+    WithEpilogue,
+    same_slices,
+)
 from netfit.inference_engine.graph.tensors import Tensor
+from netfit.tiling.analysis import Dependency
 
 # x * f(x) as one function, by f's functions from the last to the first.
 _GATES = {("Sigmoid",): ("Swish", (1.0,)), ("Tanh", "Softplus"): ("Mish", ())}
@@ -40,7 +49,13 @@ def _as_epilogue(
         if isinstance(maker, WithEpilogue) and (epilogue := _extended(maker.epilogue, op.epilogue)):
             inputs = (*maker.inputs, *(each for each in op.inputs if each is not tensor))
             kind = f"{maker.kind}+{op.kind}"
-            return replace(maker, kind=kind, inputs=inputs, outputs=op.outputs, epilogue=epilogue), [maker]
+            cuts = {
+                axis: cut._replace(reads=(*cut.reads, *[Dependency(axis)] * (len(inputs) - len(maker.inputs))))
+                for axis, cut in maker.cuts.items()
+                if axis in op.cuts
+            }
+            joined = replace(maker, kind=kind, inputs=inputs, outputs=op.outputs, epilogue=epilogue, cuts=cuts)
+            return replace(joined, nodes=(*maker.nodes, *op.nodes)), [maker]
     return None
 
 
@@ -65,5 +80,16 @@ def _as_gate(op: Operator, private: dict[Tensor, Operator]) -> tuple[Operator, l
             parts.append(maker)
             gate = maker.inputs[0]
         if gate is source and (found := _GATES.get(tuple(part.function for part in parts))):
-            return replace(op, kind=found[0], inputs=(source,), function=found[0], parameters=found[1]), [*parts]
+            same_layout = source.is_image == op.primary.is_image
+            joined = (Activation if found[0] == "Swish" and same_layout else Elementwise)(
+                op.name,
+                found[0],
+                (source,),
+                op.outputs,
+                nodes=[node for each in (*parts[::-1], op) for node in each.nodes],
+                cuts=same_slices(source, 1),
+                function=found[0],
+                parameters=found[1],
+            )
+            return joined, [*parts]
     return None

@@ -11,11 +11,12 @@ import numpy as np
 import onnx_ir as ir
 
 from netfit.errors import SettingError
-from netfit.formats.onnx.shapes import Resolved, Shapes, Unknown
+from netfit.formats.onnx.shapes import Info, Resolved, Shapes, Unknown
 from netfit.formats.onnx.weights import Weight
 from netfit.inference_engine.graph.fusion import fuse
 from netfit.inference_engine.graph.node import Node, UnsupportedError
-from netfit.inference_engine.graph.operators import Feed, Fetch, Graph, Operator, OrtFallback, Reshape
+from netfit.inference_engine.graph.operator_cuts import cuts_of
+from netfit.inference_engine.graph.operators import Feed, Fetch, Graph, Operator, OrtFallback, Reshape, same_slices
 from netfit.inference_engine.graph.order import min_peak_order
 from netfit.inference_engine.graph.ort_node import (
     EMBEDDED_BYTES,
@@ -23,16 +24,19 @@ from netfit.inference_engine.graph.ort_node import (
     Port,
     name_of,
     reads,
-    used_results,
     with_subgraphs,
 )
 from netfit.inference_engine.graph.ort_scratch import scratch_bytes
+from netfit.inference_engine.graph.patterns import PATTERNS
 from netfit.inference_engine.graph.rules import RESHAPES, RULES
 from netfit.inference_engine.graph.size_operands import has_unknown_size_operand, takes_sizes_from_data
 from netfit.inference_engine.graph.tensors import FLOAT, Tensor
 from netfit.inference_engine.graph.unplanned import Unplanned, peak_bytes
 from netfit.shapes import Shape
+from netfit.tiling.analysis import AxisRole, Cuts, Layouts
+from netfit.tiling.analysis.cuts import used_results
 
+_ROWS = (AxisRole.ROWS, AxisRole.TOKENS, AxisRole.QUERIES)
 _VARIADIC = ("Concat", "Einsum", "Max", "Mean", "Min", "Sum")
 """ONNX Runtime crashes on a gap among the inputs of these, and hangs on a convolution's empty filters."""
 
@@ -46,9 +50,12 @@ class _Importer:
         self.model, self.shapes = model, shapes
         self.fed = [value for value in model.graph.inputs if not value.is_initializer()]
         self.resolved = _resolved(shapes, sizes)
+        self.cuts = Cuts(model, self.resolved)
+        self.layouts = Layouts(self.cuts)
         self.unknown = list(self.resolved.unknown)
         self.tensors: dict[ir.Value, Tensor] = {}
-        self.plain_copies: dict[Tensor, Tensor] = {}
+        self.copies: dict[Tensor, Tensor] = {}
+        """Of each tensor of four axes, the one that lies the other way."""
         self.operators: list[Operator] = []
         self.deferred: list[ir.Node] = []
         """Nodes that make or follow from what no arena can hold. They run last."""
@@ -60,18 +67,15 @@ class _Importer:
             self._add(node)
         outputs = list(dict.fromkeys(self.model.graph.outputs))
         self.deferred_values.update(value for value in outputs if not self._fits_arena(value))
-        self.operators += [
-            Fetch(str(value.name), "Output", (self._tensor(value),), ())
-            for value in outputs
-            if value not in self.deferred_values
-        ]
+        placed = {str(value.name): self._tensor(value) for value in outputs if value not in self.deferred_values}
+        self.operators += [Fetch(name, "Output", (x,), (), cuts=same_slices(x, 1)) for name, x in placed.items()]
         if fetched := [value for value in outputs if value in self.deferred_values]:
             self.operators.append(self._unplanned(fetched))
-        feeds = [Feed(name, "Input", (), (tensor,)) for name, tensor in inputs.items()]
+        feeds = [Feed(name, "Input", (), (tensor,), cuts=same_slices(tensor, 0)) for name, tensor in inputs.items()]
         return Graph(
             min_peak_order(fuse(_needed([*feeds, *self.operators]))),
             inputs,
-            tuple(str(value.name) for value in outputs),
+            {str(value.name): placed.get(str(value.name)) for value in outputs},
             sum(len(graph) + len(graph.initializers) for graph in self.model.graphs()),
             tuple(map(str, self.unknown)),
         )
@@ -89,15 +93,22 @@ class _Importer:
         )
 
     def _dtype(self, value: ir.Value) -> np.dtype[Any]:
-        dtype = self.resolved.info[value].dtype
+        dtype = self.resolved.info.get(value, Info()).dtype
         return dtype.numpy() if dtype else FLOAT
 
     def _tensor(self, value: ir.Value) -> Tensor:
         if value not in self.tensors:
-            info, source = self.resolved.info[value], value.const_value if value.is_initializer() else None
+            info = self.resolved.info.get(value, Info())
+            source, shape = value.const_value if value.is_initializer() else None, tuple(info.shape or ())
             if source is None and info.values is not None:
                 source = ir.Tensor(info.values)
-            self.tensors[value] = Tensor(str(value.name), tuple(info.shape or ()), self._dtype(value), source)
+            tensor = Tensor(str(value.name), shape, self._dtype(value), source)
+            if tensor.dtype == FLOAT and self.layouts.is_image(value):
+                tensor = tensor.laid_out(image=True)
+            elif source is None and len(shape) > 1:
+                roles = (axis for axis, role in enumerate(self.layouts.of(value)[:-1]) if role in _ROWS)
+                tensor = replace(tensor, row_axis=next(roles, len(shape) - 2))
+            self.tensors[value] = tensor
         return self.tensors[value]
 
     def _add(self, node: ir.Node) -> None:
@@ -117,27 +128,33 @@ class _Importer:
             self.deferred.append(node)
             self.deferred_values.update(node.outputs)
         elif not all(self._tensor(value).source for value in results) and not self._pass_through(node, results):
-            if own := self._convert(node):
-                self.operators += own
-            else:
-                self._add_ort_fallback(node, results)
+            for op in self._convert(node) or [self._ort_fallback(node, results)]:
+                self._append(op if op.cuts else replace(op, cuts=cuts_of(op, self.cuts, self._tensor)))
 
-    def _add_ort_fallback(self, node: ir.Node, results: Sequence[ir.Value]) -> None:
-        op = self._ort_fallback(node, results)
-        outputs = tuple(replace(each, plain=True) if each.is_image else each for each in op.outputs)
-        self.operators.append(replace(op, outputs=outputs))
-        for image, plain in zip(op.outputs, outputs, strict=True):
-            if image.is_image:
-                self.plain_copies[image] = plain
-                self.operators.append(Reshape(image.name, "Layout", (plain,), (image,)))
+    def _append(self, op: Operator) -> None:
+        """With a copy before or after it, for each tensor that does not lie as its kernel needs."""
+        wanted, made_image = op.layouts()
+        inputs = tuple(map(self._laid_out, op.inputs, wanted))
+        made = tuple(
+            each.laid_out(image=bool(made_image)) if _differs(each, made_image) else each for each in op.outputs
+        )
+        self.operators.append(
+            op if (inputs, made) == (op.inputs, op.outputs) else replace(op, inputs=inputs, outputs=made)
+        )
+        for result, copy in zip(op.outputs, made, strict=True):
+            if copy is not result:
+                self.copies[result] = copy
+                self.operators.append(_layout_copy(copy, result))
 
-    def _plain(self, tensor: Tensor) -> Tensor:
-        """The tensor laid out as ONNX has it. A copy that turns out to be needless is dropped later."""
-        if tensor.is_image and tensor not in self.plain_copies:
-            self.plain_copies[tensor] = copy = replace(tensor, plain=True)
+    def _laid_out(self, tensor: Tensor, image: bool | None) -> Tensor:
+        """A copy that turns out to be needless is dropped later."""
+        if not _differs(tensor, image):
+            return tensor
+        if tensor not in self.copies:
+            self.copies[tensor] = tensor.laid_out(image=bool(image))
             if tensor.source is None:
-                self.operators.append(Reshape(tensor.name, "Layout", (tensor,), (copy,)))
-        return self.plain_copies.get(tensor, tensor)
+                self.operators.append(_layout_copy(tensor, self.copies[tensor]))
+        return self.copies[tensor]
 
     def _pass_through(self, node: ir.Node, results: Sequence[ir.Value]) -> bool:
         """Give the result its input's tensor, if the node only renames that or reshapes a constant."""
@@ -145,6 +162,7 @@ class _Importer:
             return False
         source, result = self._tensor(node.inputs[0]), self._tensor(results[0])
         copies = node.op_type in ("Identity", "Cast", *RESHAPES) or (node.op_type == "Dropout" and not _trains(node))
+        copies = copies or (node.op_type == "Expand" or self._keeps_order(node))
         if not copies or (source.dtype, source.elements) != (result.dtype, result.elements):
             return False
         if source.shape == result.shape:
@@ -155,11 +173,18 @@ class _Importer:
             self.tensors[results[0]] = replace(result, source=ir.Tensor(source.source.numpy().reshape(result.shape)))
         return self.tensors[results[0]] is not result
 
+    def _keeps_order(self, node: ir.Node) -> bool:
+        """Whether it is a Slice that steps forward."""
+        steps = self.resolved.info[node.inputs[4]].values if len(node.inputs) > 4 and node.inputs[4] else np.ones(1)
+        return node.op_type == "Slice" and steps is not None and bool((steps > 0).all())
+
     def _convert(self, node: ir.Node) -> list[Operator]:
-        if not node.domain and node.op_type in RULES:
+        """As the end of a pattern of nodes if it is one, and otherwise by its own rule."""
+        given = Node(node, self.model.opset_imports.get("", 1), self._tensor)
+        rules = [] if node.domain else [*PATTERNS.get(node.op_type, ()), RULES.get(node.op_type)]
+        for rule in filter(None, rules):
             with contextlib.suppress(UnsupportedError):
-                given = Node(node, self.model.opset_imports.get("", 1), self._tensor)
-                return list(RULES[node.op_type](given)) if given.is_well_formed() else []
+                return list(rule(given)) if given.is_well_formed() else []
         return []
 
     def _ort_fallback(self, node: ir.Node, results: Sequence[ir.Value]) -> OrtFallback:
@@ -169,7 +194,7 @@ class _Importer:
             for value, tensor in read.items()
             if tensor.source is not None and (tensor.size <= EMBEDDED_BYTES or not self._fits_arena(value))
         }
-        inputs = {value: self._plain(tensor) for value, tensor in read.items() if value not in embedded}
+        inputs = {value: tensor for value, tensor in read.items() if value not in embedded}
         types = {value: Port(ir.TensorType(ir.DataType.from_numpy(x.dtype)), x.shape) for value, x in inputs.items()}
         infos, inner = self.resolved.info, list(with_subgraphs(node))[1:]
         unused = (value for each in (node, *inner) for value in each.outputs if value not in results)
@@ -178,9 +203,10 @@ class _Importer:
             node.op_type,
             tuple(inputs.values()),
             tuple(map(self._tensor, results)),
+            nodes=(node,),
             call=OrtNode(node, self.model, types, embedded, results),
-            scratch_bytes=sum(infos[value].size for value in unused if value in infos)
-            + max(scratch_bytes(each, infos) for each in (node, *inner)),
+            inner_bytes=sum(infos[value].size for value in unused if value in infos)
+            + max((scratch_bytes(each, infos) for each in inner), default=0),
         )
 
     def _unplanned(self, fetched: Sequence[ir.Value]) -> Unplanned:
@@ -195,7 +221,7 @@ class _Importer:
         return Unplanned(
             name_of(nodes[0]) if nodes else "inputs",
             nodes[0].op_type if len(nodes) == 1 else f"{len(nodes)} nodes",
-            tuple(self._plain(self._tensor(value)) for value in values),
+            tuple(self._laid_out(self._tensor(value), False) for value in values),
             (),
             nodes=nodes,
             model=self.model,
@@ -205,6 +231,14 @@ class _Importer:
             fetched=fetched,
             least_bytes=peak_bytes(nodes, fetched, self.resolved.info, {}),
         )
+
+
+def _differs(tensor: Tensor, image: bool | None) -> bool:
+    return image is not None and tensor.is_image != image and len(tensor.shape) == 4 and tensor.dtype == FLOAT
+
+
+def _layout_copy(source: Tensor, target: Tensor) -> Reshape:
+    return Reshape(source.name, "Layout", (source,), (target,), cuts=same_slices(source, 1))
 
 
 def _resolved(shapes: Shapes, sizes: Mapping[str, Shape]) -> Resolved:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypedDict
@@ -30,6 +30,7 @@ class OperatorFields(TypedDict):
     kind: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    nodes: Sequence[ir.Node]
 
 
 @dataclass
@@ -73,11 +74,23 @@ class Node:
         return [self.input(position) for position in range(len(self.node.inputs))]
 
     def image(self) -> Tensor:
-        need(self.input().is_image)
+        need(len(self.input().shape) == 4)
         return self.input()
 
     def output(self, position: int = 0) -> Tensor:
         return _computable(self.tensor(self.node.outputs[position]))
+
+    def filled(self, position: int) -> Tensor:
+        """An input of any type that the arena holds."""
+        tensor = self.any_input(position)
+        need(tensor.elements and tensor.dtype.isbuiltin == 1 and tensor.dtype.kind in "biuf")
+        return tensor
+
+    def result(self, position: int = 0) -> Tensor:
+        """An output of any type."""
+        tensor = self.tensor(self.node.outputs[position])
+        need(tensor.elements)
+        return tensor
 
     def constant(self, position: int) -> ir.TensorProtocol:
         source = self.any_input(position).source
@@ -99,7 +112,7 @@ class Node:
         return list(self.setting(position, attribute) or ())
 
     def axis(self, axis: int) -> int:
-        rank = len(self.input().shape)
+        rank = len(self.any_input(0).shape)
         need(-rank <= axis < rank)
         return axis % rank
 
@@ -107,9 +120,9 @@ class Node:
         """The fields that every operator has. The inputs default to the node's first."""
         if output is None:
             need(not any(value.uses() or value.is_graph_output() for value in self.node.outputs[1:]))
-        result = output or self.output()
+        result, inputs = output or self.result(), inputs or (self.input(),)
         name = self.node.name or result.name
-        return OperatorFields(name=name, kind=self.node.op_type, inputs=inputs or (self.input(),), outputs=(result,))
+        return OperatorFields(name=name, kind=self.node.op_type, inputs=inputs, outputs=(result,), nodes=(self.node,))
 
 
 def _computable(tensor: Tensor) -> Tensor:

@@ -4,34 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
-from netfit.formats.onnx.weights import Array
+import onnx_ir as ir
+
+from netfit.formats.onnx.weights import Array, Weight
 from netfit.inference_engine.graph.ort_node import OrtNode
 from netfit.inference_engine.graph.tensors import Tensor
+from netfit.tiling.analysis import Cut, Dependency
 
 Pair: TypeAlias = tuple[int, int]
-
-
-class RowDependency(NamedTuple):
-    """Row r of a result reads the source's rows from `(r * stride - before) // up` to `(r * stride + after) // up`."""
-
-    stride: int = 1
-    up: int = 1
-    before: int = 0
-    after: int = 0
-
-    def first(self, row: int) -> int:
-        """The first row that is still needed once `row` rows are made."""
-        return (row * self.stride - self.before) // self.up
-
-    def stop(self, rows: int) -> int:
-        """How many rows must be there to make `rows` rows."""
-        return ((rows - 1) * self.stride + self.after) // self.up + 1
-
-
-SAME_ROW = RowDependency()
 
 
 class Window(NamedTuple):
@@ -50,10 +34,6 @@ class Window(NamedTuple):
     def span(self, axis: int, results: int = 1) -> int:
         """How much of the padded source that many results cover."""
         return (results - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
-
-    @property
-    def dependency(self) -> RowDependency:
-        return RowDependency(self.stride[0], 1, self.pad[0], self.span(0) - 1 - self.pad[0])
 
 
 class ClampedRelu(NamedTuple):
@@ -78,6 +58,16 @@ class Epilogue(NamedTuple):
     last: ClampedRelu | None = None
 
 
+def is_same_slice(read: Dependency | None) -> bool:
+    """Whether a piece reads just its own indices of an input, or else all of it."""
+    return read is None or read == Dependency(read.axis)
+
+
+def same_slices(tensor: Tensor, inputs: int) -> dict[int, Cut]:
+    """The cuts of an operator that copies a tensor."""
+    return {axis: Cut((Dependency(axis),) * inputs) for axis in range(len(tensor.shape))}
+
+
 @dataclass(frozen=True, eq=False)
 class Operator:
     name: str
@@ -85,47 +75,112 @@ class Operator:
     """The ONNX operators that it stands for, such as 'Conv+Relu'."""
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    _: KW_ONLY
+    nodes: Sequence[ir.Node] = ()
+    """Those that it stands for."""
+    cuts: Mapping[int, Cut] = field(default_factory=dict)
+    """The tiling analysis's answer for the nodes, by axis of `primary`, with a dependency for each of `inputs`."""
+
+    knows_its_place: ClassVar[bool] = False
+    """Whether its kernel finds the rows that it needs itself. Others are handed the same band of each tensor."""
 
     @property
     def primary(self) -> Tensor:
         """The tensor whose rows measure its progress."""
         return (self.outputs or self.inputs)[0]
 
-    def row_dependencies(self) -> Sequence[RowDependency | None] | None:
+    @cached_property
+    def row_cut(self) -> Cut | None:
+        """How a band of its result is made; None if there is no such cut, or its kernel cannot follow it."""
+        axis = self.primary.row_axis
+        cut = None if axis is None else self.cuts.get(axis)
+        if cut is None or len(self.outputs) > 1:
+            return None
+        return cut if self.knows_its_place or all(map(is_same_slice, cut.reads)) else None
+
+    @cached_property
+    def row_dependencies(self) -> Sequence[Dependency | None] | None:
         """For each input, the rows that a row of the result reads, or None for all. None if it cannot go by rows."""
-        return None
+        if self.row_cut is None:
+            return None
+        pairs = zip(self.inputs, self.row_cut.reads, strict=True)
+        return [read if read and read.axis == tensor.row_axis else None for tensor, read in pairs]
+
+    def layouts(self) -> tuple[Sequence[bool | None], bool | None]:
+        """Whether each input, and the result, must be an image if it has four axes; None if either will do."""
+        return [None] * len(self.inputs), None
+
+    @property
+    def goes_by_pixels(self) -> bool:
+        """Whether its kernel takes a pixel of the result and of an input to lie at the same place in their extents."""
+        return False
 
     def may_overwrite(self) -> Sequence[Tensor]:
         """Inputs whose memory the result can take."""
         return ()
 
-    def keeps_samples_apart(self) -> bool:
-        """Given that every tensor but the constants has the batch as its first axis."""
-        return True
-
     @property
     def flops(self) -> int | None:
+        """None if ONNX Runtime runs it."""
         return 0
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Copy(Operator):
+    """Moves a tensor to or from memory that holds the whole batch."""
+
+    sample_axis: int | None = None
+    """Where the batch lies, if it runs in slices."""
+
+
 @dataclass(frozen=True, eq=False)
-class Feed(Operator):
+class Feed(Copy):
     """Copies the caller's array `name` in."""
 
-    def row_dependencies(self) -> Sequence[RowDependency | None]:
-        return ()
+
+@dataclass(frozen=True, eq=False)
+class Fetch(Copy):
+    """Copies a tensor out, as the result `name`."""
 
 
 @dataclass(frozen=True, eq=False)
-class Fetch(Operator):
-    """Copies a tensor out, as the result `name`."""
+class TakeSamples(Copy):
+    """Copies the present slice out of a tensor that is made for the whole batch."""
 
-    def row_dependencies(self) -> Sequence[RowDependency | None]:
-        return (SAME_ROW,)
+
+@dataclass(frozen=True, eq=False)
+class OnPixels(Operator):
+    """Its inputs lie as its result does."""
+
+    def layouts(self) -> tuple[Sequence[bool | None], bool | None]:
+        return [self.primary.is_image] * len(self.inputs), None
+
+    @property
+    def goes_by_pixels(self) -> bool:
+        return True
+
+    def may_overwrite(self) -> Sequence[Tensor]:
+        return self.inputs
+
+
+@dataclass(frozen=True, eq=False)
+class OnImage(Operator):
+    knows_its_place = True
+
+    def layouts(self) -> tuple[Sequence[bool | None], bool | None]:
+        return [True], True
+
+
+@dataclass(frozen=True, eq=False)
+class InOnnxOrder(Operator):
+    """None of its tensors lies channels last."""
+
+    def layouts(self) -> tuple[Sequence[bool | None], bool | None]:
+        return [False] * len(self.inputs), False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class WithEpilogue(Operator):
+class WithEpilogue(OnPixels):
     epilogue: Epilogue = field(default_factory=Epilogue)
 
     @property
@@ -137,16 +192,22 @@ class WithEpilogue(Operator):
 class Pointwise(WithEpilogue):
     """An epilogue with nothing before it."""
 
-    def row_dependencies(self) -> Sequence[RowDependency | None]:
-        return [SAME_ROW] * len(self.inputs)
 
-    def may_overwrite(self) -> Sequence[Tensor]:
-        return self.inputs
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Normalize(WithEpilogue):
+    """Layer norm across the channels, or RMS norm if it is not `centred`. The epilogue has its scale and bias."""
+
+    epsilon: float
+    centred: bool
+    of_image: bool = False
+
+    def layouts(self) -> tuple[Sequence[bool | None], bool | None]:
+        return [self.of_image], self.of_image
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Convolution(WithEpilogue):
-    """The inputs are the source and the filters. A dense layer is a 1x1 convolution over one row of pixels."""
+    """The inputs are the source and the filters. A dense layer is a 1x1 convolution of a tensor that is no image."""
 
     window: Window = field(default_factory=Window)
     groups: int = 1
@@ -154,18 +215,19 @@ class Convolution(WithEpilogue):
     filters_first: bool = True
     """Whether the stored filters' first axis runs over the result's channels, rather than the source's."""
 
+    knows_its_place = True
+
+    @property
+    def dense(self) -> bool:
+        return len(self.inputs[1].shape) == 2
+
     @property
     def depthwise(self) -> bool:
         channels = self.inputs[0].extent.channels, self.primary.extent.channels
         return self.groups > 1 and channels == (self.groups, self.groups) and not self.transposed
 
-    def row_dependencies(self) -> Sequence[RowDependency | None]:
-        dependency, stride = self.window.dependency, self.window.stride[0]
-        if self.transposed:
-            dependency = RowDependency(
-                1, stride, max(dependency.after - stride + 1, -dependency.before), dependency.before
-            )
-        return (dependency, None, SAME_ROW)[: len(self.inputs)]
+    def layouts(self) -> tuple[Sequence[bool | None], bool | None]:
+        return [not self.dense, None], not self.dense
 
     def may_overwrite(self) -> Sequence[Tensor]:
         return self.residuals
@@ -177,60 +239,43 @@ class Convolution(WithEpilogue):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Pool(Operator):
+class Pool(OnImage):
     window: Window
     mode: Literal["max", "average"]
     count_padding: bool = False
 
-    def row_dependencies(self) -> Sequence[RowDependency | None]:
-        return (self.window.dependency,)
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Elementwise(Operator):
-    """A function of one input, or of two that broadcast."""
+    """A function of inputs that broadcast."""
 
     function: str
     parameters: tuple[float, ...] = ()
 
-    def row_dependencies(self) -> Sequence[RowDependency | None]:
-        height = self.primary.extent.height
-        return [SAME_ROW if each.is_image and each.extent.height == height else None for each in self.inputs]
-
     def may_overwrite(self) -> Sequence[Tensor]:
         return self.inputs
 
-    def keeps_samples_apart(self) -> bool:
-        rank = len(self.primary.shape)
-        return all(
-            len(each.shape) == rank if each.source is None else len(each.shape) < rank or each.shape[:1] == (1,)
-            for each in self.inputs
-        )
+
+@dataclass(frozen=True, eq=False)
+class Activation(OnPixels, Elementwise):
+    """A function of one input that has a compiled loop."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Resize(Operator):
+class Resize(OnImage):
     scales: tuple[float, float]
     coordinates: str
     """ONNX's coordinate_transformation_mode."""
     rounding: str | None
     """ONNX's nearest_mode; None to interpolate."""
 
-    def row_dependencies(self) -> Sequence[RowDependency | None] | None:
-        up = round(self.scales[0])
-        exact = up == self.scales[0] and self.primary.extent.height == up * self.inputs[0].extent.height
-        return (RowDependency(1, up, up, up),) if exact else None
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ResponseNorm(Operator):
+class ResponseNorm(OnImage):
     size: int
     alpha: float
     beta: float
     bias: float
-
-    def row_dependencies(self) -> Sequence[RowDependency | None]:
-        return (SAME_ROW,)
 
     def may_overwrite(self) -> Sequence[Tensor]:
         return self.inputs
@@ -240,34 +285,51 @@ class ResponseNorm(Operator):
 class AlongAxes(Operator):
     axes: tuple[int, ...]
 
-    def keeps_samples_apart(self) -> bool:
-        return 0 not in self.axes
-
     @property
     def across_channels(self) -> bool:
-        return self.primary.is_image and self.axes == (1,)
-
-    def row_dependencies(self) -> Sequence[RowDependency | None] | None:
-        return [SAME_ROW] * len(self.inputs) if self.across_channels else None
+        return self.axes == (self.primary.channel_axis,)
 
 
 @dataclass(frozen=True, eq=False)
 class Concat(AlongAxes):
-    def keeps_samples_apart(self) -> bool:
-        return 0 not in self.axes and all(each.source is None for each in self.inputs)
+    def layouts(self) -> tuple[Sequence[bool | None], bool | None]:
+        return [self.primary.is_image or None] * len(self.inputs), None
 
 
 @dataclass(frozen=True, eq=False)
-class Softmax(AlongAxes):
-    def may_overwrite(self) -> Sequence[Tensor]:
-        return self.inputs
+class Softmax(OnPixels, AlongAxes):
+    @property
+    def goes_by_pixels(self) -> bool:
+        return self.across_channels
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Reduce(AlongAxes):
-    """Keeps the reduced axes, with a size of one."""
-
     mode: Literal["mean", "sum", "max"]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gather(Operator):
+    """The inputs are the data and the indices."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class GatherElements(Gather):
+    """Each index picks along `axis` for its own place in the other axes."""
+
+
+@dataclass(frozen=True, eq=False)
+class GatherTuples(Gather):
+    """GatherND: the last axis of the indices picks along the first axes of the data."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lookup(Operator):
+    """Rows of a table that stays in the file. Its one input is the indices."""
+
+    table: Weight
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -275,8 +337,7 @@ class Slice(Operator):
     starts: tuple[int, ...]
     steps: tuple[int, ...]
 
-    def row_dependencies(self) -> Sequence[RowDependency | None] | None:
-        return (RowDependency(self.steps[2], 1, -self.starts[2], self.starts[2]),) if self.primary.is_image else None
+    knows_its_place = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -284,29 +345,77 @@ class Pad(Operator):
     before: tuple[int, ...]
     value: float
 
+    knows_its_place = True
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Transpose(Operator):
     order: tuple[int, ...]
-
-    def keeps_samples_apart(self) -> bool:
-        return self.order[0] == 0
 
 
 @dataclass(frozen=True, eq=False)
 class Reshape(Operator):
     """At most one side is an image."""
 
+    def layouts(self) -> tuple[Sequence[bool | None], bool | None]:
+        return [False if self.primary.is_image else None], None
+
+
+@dataclass(frozen=True, eq=False)
+class Product(InOnnxOrder):
+    """MatMul, where the right factor is not one stored matrix."""
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.primary.elements * self.inputs[0].shape[-1]
+
+
+class Mask(NamedTuple):
+    """What one input does to attention's scores."""
+
+    mode: Literal["add", "choose", "fill"]
+    """'add' adds it. For booleans, 'choose' adds one of two numbers, and 'fill' puts a number in a score's place."""
+    if_true: float | None = None
+    if_false: float | None = None
+    """For 'fill', None keeps the score."""
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class OrtFallback(Operator):
+class Attention(InOnnxOrder):
+    """softmax(Q K' * scale, masked) V, without storing the scores. The inputs are Q, K, V and one for each mask.
+
+    Each is [samples, heads, tokens, width], or lacks the samples.
+    """
+
+    scale: float
+    masks: tuple[Mask, ...] = ()
+    keys_transposed: bool = False
+    heads: Pair | None = None
+    """Of the queries, and of the keys and values, if each is [samples, tokens, heads * width]."""
+    softcap: float = 0.0
+    reach: Pair | None = None
+    """Query i sees only the keys from `i + reach[0]` to `i + reach[1]`."""
+    blind_result: float = math.nan
+    """For a query that sees no key."""
+    hides_nan: bool = False
+    """Whether a query with NaN among its scores counts as seeing none."""
+
+    @property
+    def keys(self) -> int:
+        return self.inputs[2].shape[-2]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.keys * (self.inputs[0].elements + self.primary.elements)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OrtFallback(InOnnxOrder):
     """A node that ONNX Runtime runs. The inputs and outputs are in the order of `call`'s."""
 
     call: OrtNode
-    scratch_bytes: int
-
-    def keeps_samples_apart(self) -> bool:
-        return False
+    inner_bytes: int
+    """What its subgraphs and its unused results take."""
 
     @property
     def flops(self) -> None:
@@ -317,29 +426,9 @@ class OrtFallback(Operator):
 class Graph:
     operators: tuple[Operator, ...]
     inputs: Mapping[str, Tensor]
-    output_names: tuple[str, ...]
+    outputs: Mapping[str, Tensor | None]
+    """For the whole batch; None for one that no plan can place."""
     records: int
     """Nodes and initializers in the ONNX model."""
     unknown: tuple[str, ...] = ()
     """A phrase for each tensor whose size cannot be known before a run."""
-
-    @property
-    def separable_batch(self) -> int:
-        """The batch, if its samples can be run apart; otherwise 1."""
-        variables = [each for op in self.operators for each in (*op.inputs[:1], *op.outputs)]
-        batches = {each.shape[0] if len(each.shape) > 1 and each.source is None else 0 for each in variables}
-        residuals = [each for op in self.operators if isinstance(op, WithEpilogue) for each in op.residuals]
-        apart = all(op.keeps_samples_apart() for op in self.operators) and not any(each.source for each in residuals)
-        return max(batches.pop(), 1) if apart and len(batches) == 1 else 1
-
-    def sliced(self, samples: int) -> Graph:
-        """The same work on fewer samples."""
-        smaller: dict[Tensor, Tensor] = {}
-        operators = []
-        for op in self.operators:
-            smaller |= {each: replace(each, shape=(samples, *each.shape[1:])) for each in op.outputs}
-            changes: dict[str, Any] = {
-                side: tuple(smaller.get(each, each) for each in getattr(op, side)) for side in ("inputs", "outputs")
-            }
-            operators.append(replace(op, **changes))
-        return replace(self, operators=tuple(operators))

@@ -97,8 +97,3 @@ def reads(node: ir.Node) -> list[ir.Value]:
     inner = {value for body in bodies for value in (*body.inputs, *body.initializers.values())}
     inner.update(value for each in nodes for value in each.outputs)
     return list(dict.fromkeys(value for value in used if value is not None and value not in inner))
-
-
-def used_results(node: ir.Node) -> list[ir.Value]:
-    """The outputs that a node or the caller reads."""
-    return [value for value in node.outputs if value.uses() or value.is_graph_output()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Literal, TypeAlias
 
@@ -11,9 +12,11 @@ import numpy as np
 
 from netfit.formats.onnx.weights import Array
 from netfit.inference_engine.graph import operators as ops
+from netfit.inference_engine.graph.attention import RULES as ATTENTION_RULES
 from netfit.inference_engine.graph.node import Node, need
 from netfit.inference_engine.graph.operators import Affine, ClampedRelu, Epilogue, Operator, Window
-from netfit.inference_engine.graph.tensors import Tensor
+from netfit.inference_engine.graph.tensors import FLOAT, Tensor
+from netfit.inference_engine.graph.token_rules import RULES as TOKEN_RULES
 from netfit.shapes import Shape
 
 Rule: TypeAlias = Callable[[Node], Iterator[Operator]]
@@ -24,11 +27,13 @@ RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _UNARY: dict[str, dict[str, float]] = {
     **{name: {} for name in ("Abs", "Exp", "Floor", "HardSwish", "Log", "Mish", "Neg", "Reciprocal")},
     **{name: {} for name in ("Sigmoid", "Softplus", "Softsign", "Sqrt", "Tanh")},
+    **{name: {} for name in ("Cos", "Erf", "Sin")},
     "Elu": {"alpha": 1.0},
     "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
     "Selu": {"alpha": 1.6732632, "gamma": 1.050701},
     "Swish": {"alpha": 1.0},
 }
+_INTEGERS = (np.dtype(np.int32), np.dtype(np.int64))
 _COORDINATES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
@@ -55,7 +60,7 @@ def _window(node: Node, kernel: Shape, *, transposed: bool = False) -> Window:
 def _per_channel(constant: Tensor, result: Tensor) -> bool:
     """Whether a constant is one number, or one for each channel of `result`."""
     shape = (1,) * (len(result.shape) - len(constant.shape)) + constant.shape
-    channels = shape[1 if result.is_image else -1] if shape else 1
+    channels = shape[result.channel_axis] if shape else 1
     return constant.source is not None and constant.elements == channels and channels in (1, result.extent.channels)
 
 
@@ -69,7 +74,7 @@ def _bias(node: Node, scale: float = 1.0, bias_scale: float = 1.0) -> Epilogue:
 def _convolution(node: Node) -> Iterator[Operator]:
     source, filters, groups = node.image(), node.input(1), node.get("group", 1)
     transposed = node.node.op_type == "ConvTranspose"
-    need(filters.source is not None and filters.is_image and node.output().is_image and groups > 0)
+    need(filters.source is not None and len(filters.shape) == 4 and groups > 0)
     outer, inner = (source, node.output()) if transposed else (node.output(), source)
     need(filters.shape[:2] == (outer.shape[1], inner.shape[1] / groups) and filters.shape[0] % groups == 0)
     need(tuple(node.get("kernel_shape", filters.shape[2:])) == filters.shape[2:])
@@ -84,11 +89,27 @@ def _convolution(node: Node) -> Iterator[Operator]:
     )
 
 
+def _before_transpose(node: Node) -> Tensor | None:
+    """The stored matrix whose transpose is the right factor, as where a language model's head shares its embedding."""
+    maker = node.node.inputs[1] and node.node.inputs[1].producer()
+    if not maker or maker.op_identifier()[:2] != ("", "Transpose"):
+        return None
+    transpose = replace(node, node=maker)
+    stored = transpose.input()
+    return stored if stored.source and len(stored.shape) == 2 and [*transpose.get("perm", (1, 0))] == [1, 0] else None
+
+
 def _dense(node: Node) -> Iterator[Operator]:
     source, matrix, filters_first = node.input(), node.input(1), bool(node.get("transB"))
+    if node.node.op_type == "MatMul" and (stored := _before_transpose(node)):
+        matrix, filters_first = stored, True
+    elif node.node.op_type == "MatMul" and (matrix.source is None or len(matrix.shape) > 2):
+        need(min(len(source.shape), len(matrix.shape)) > 1)
+        yield ops.Product(**node.fields(source, matrix))
+        return
     need(matrix.source is not None and len(matrix.shape) == 2 and source.shape and not node.get("transA"))
-    need(source.shape[-1] == matrix.shape[filters_first] and not source.is_image)
-    need(not node.has(2) or _per_channel(node.input(2), node.output()))
+    need(source.shape[-1] == matrix.shape[filters_first])
+    need(not node.has(2) or (_per_channel(node.input(2), node.output()) and not node.output().is_image))
     epilogue = _bias(node, node.get("alpha", 1.0), node.get("beta", 1.0))
     yield ops.Convolution(**node.fields(source, matrix), filters_first=filters_first, epilogue=epilogue)
 
@@ -108,18 +129,14 @@ def _reduce(mode: Literal["mean", "sum", "max"]) -> Rule:
         given = range(2, len(source.shape)) if node.node.op_type.startswith("Global") else node.integers(1, "axes")
         need(given and node.get("keepdims", 1) in (0, 1))
         axes = tuple(sorted({node.axis(axis) for axis in given}))
-        shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
-        kept = node.output() if shape == node.output().shape else Tensor(f"{node.output().name}/kept", shape)
-        yield ops.Reduce(**node.fields(output=kept), axes=axes, mode=mode)
-        if kept is not node.output():
-            yield ops.Reshape(**node.fields(kept))
+        yield ops.Reduce(**node.fields(), axes=axes, mode=mode)
 
     return rule
 
 
 def _batch_norm(node: Node) -> Iterator[Operator]:
     source, constants = node.input(), [node.constant(position) for position in range(1, 5)]
-    need((source.is_image or len(source.shape) == 2) and not node.get("training_mode"))
+    need(node.output().channel_axis == 1 and not node.get("training_mode"))
     need(all(each.shape == source.shape[1:2] for each in node.inputs()[1:]))
     epsilon = node.get("epsilon", 1e-5)
 
@@ -152,7 +169,9 @@ def _clip(node: Node) -> Iterator[Operator]:
 def _unary(node: Node) -> Iterator[Operator]:
     kind = node.node.op_type
     parameters = tuple(node.get(name, default) for name, default in _UNARY[kind].items())
-    yield ops.Elementwise(**node.fields(), function=kind, parameters=parameters)
+    yield (ops.Activation if kind in ("Sigmoid", "Swish") else ops.Elementwise)(
+        **node.fields(), function=kind, parameters=parameters
+    )
 
 
 def _affine(function: str, constant: Tensor) -> Affine:
@@ -166,22 +185,24 @@ def _affine(function: str, constant: Tensor) -> Affine:
 def _binary(node: Node, function: str, left: Tensor, right: Tensor, result: Tensor) -> Operator:
     if function in ("Add", "Mul") and left.source is not None:
         left, right = right, left
-    if function in ("Add", "Sub", "Mul") and left.shape == result.shape and _per_channel(right, result):
+    fusable = result.dtype == FLOAT and len(result.shape) > 1 and left.shape == result.shape
+    if fusable and function in ("Add", "Sub", "Mul") and _per_channel(right, result):
         return ops.Pointwise(**node.fields(left, output=result), epilogue=Epilogue((_affine(function, right),)))
-    if function == "Add" and left.shape == right.shape:
+    if fusable and function == "Add" and left.shape == right.shape:
         return ops.Pointwise(**node.fields(left, right, output=result), epilogue=Epilogue(residual=True))
     return ops.Elementwise(**node.fields(left, right, output=result), function=function)
 
 
 def _arithmetic(node: Node) -> Iterator[Operator]:
     """An operator with more than two inputs becomes a run of them with two."""
-    total, *rest = node.inputs()
+    whole = node.node.op_type in ("Add", "Mul", "Sub") and node.result().dtype in _INTEGERS
+    total, *rest = [node.filled(0), node.filled(1)] if whole else node.inputs()
+    need(all(each.dtype == node.result().dtype for each in (total, *rest)))
     function = "Add" if node.node.op_type == "Sum" else node.node.op_type
     if not rest:
         yield ops.Pointwise(**node.fields())
     for count, other in enumerate(rest, 1):
-        partial = Tensor(f"{node.output().name}/{count}", np.broadcast_shapes(total.shape, other.shape))
-        result = node.output() if count == len(rest) else partial
+        result = node.result() if count == len(rest) else replace(node.result(), name=f"{node.result().name}/{count}")
         yield _binary(node, function, total, other, result)
         total = result
 
@@ -218,29 +239,31 @@ def _softmax(node: Node) -> Iterator[Operator]:
 
 
 def _concat(node: Node) -> Iterator[Operator]:
-    yield ops.Concat(**node.fields(*node.inputs()), axes=(node.axis(node.get("axis", 1)),))
+    yield ops.Concat(
+        **node.fields(*map(node.filled, range(len(node.node.inputs)))), axes=(node.axis(node.get("axis", 1)),)
+    )
 
 
 def _slice(node: Node) -> Iterator[Operator]:
-    shape, given = node.input().shape, node.integers(1, "starts")
+    shape, given = node.filled(0).shape, node.integers(1, "starts")
     starts, steps = [0] * len(shape), [1] * len(shape)
     axes, strides = node.integers(3, "axes") or range(len(given)), node.integers(4) or [1] * len(given)
     need(len(axes) == len(given) == len(strides) and min(strides, default=0) > 0)
     for axis, start, step in zip(map(node.axis, axes), given, strides, strict=True):
         starts[axis], steps[axis] = slice(start, None).indices(shape[axis])[0], min(step, shape[axis])
-    yield _cut(node, node.output(), starts, steps)
+    yield _cut(node, node.result(), starts, steps)
 
 
 def _cut(node: Node, part: Tensor, starts: Sequence[int], steps: Sequence[int]) -> Operator:
     need(len(part.shape) == len(starts))
-    axes = zip(starts, steps, part.shape, node.input().shape, strict=True)
+    axes = zip(starts, steps, part.shape, node.filled(0).shape, strict=True)
     need(all(start + step * (size - 1) < whole for start, step, size, whole in axes))
-    return ops.Slice(**node.fields(output=part), starts=tuple(starts), steps=tuple(steps))
+    return ops.Slice(**node.fields(node.filled(0), output=part), starts=tuple(starts), steps=tuple(steps))
 
 
 def _split(node: Node) -> Iterator[Operator]:
-    axis, rank = node.axis(node.get("axis", 0)), len(node.input().shape)
-    parts = [node.output(position) for position in range(len(node.node.outputs))]
+    axis, rank = node.axis(node.get("axis", 0)), len(node.filled(0).shape)
+    parts = [node.result(position) for position in range(len(node.node.outputs))]
     for part, start in zip(parts, accumulate((part.shape[axis] for part in parts), initial=0), strict=False):
         yield _cut(node, part, [start if each == axis else 0 for each in range(rank)], [1] * rank)
 
@@ -258,19 +281,15 @@ def _pad(node: Node) -> Iterator[Operator]:
 
 
 def _transpose(node: Node) -> Iterator[Operator]:
-    order = tuple(node.get("perm") or reversed(range(len(node.input().shape))))
-    need(order and sorted(order) == list(range(len(node.input().shape))))
-    yield ops.Transpose(**node.fields(), order=order)
+    source = node.filled(0)
+    order = tuple(node.get("perm") or reversed(range(len(source.shape))))
+    need(order and sorted(order) == list(range(len(source.shape))))
+    yield ops.Transpose(**node.fields(source), order=order)
 
 
 def _reshape(node: Node) -> Iterator[Operator]:
-    source = node.input()
-    need(source.elements == node.output().elements)
-    if source.is_image and node.output().is_image:
-        flat = Tensor(f"{node.output().name}/flat", (source.shape[0], math.prod(source.shape[1:])))
-        yield ops.Reshape(**node.fields(output=flat))
-        source = flat
-    yield ops.Reshape(**node.fields(source))
+    need(node.filled(0).elements == node.result().elements)
+    yield ops.Reshape(**node.fields(node.filled(0)))
 
 
 RULES: dict[str, Rule] = {
@@ -293,5 +312,7 @@ RULES: dict[str, Rule] = {
     "Slice": _slice,
     "Softmax": _softmax,
     "Split": _split,
+    **ATTENTION_RULES,
+    **TOKEN_RULES,
     "Transpose": _transpose,
 }

@@ -19,7 +19,6 @@ from netfit.inference_engine.graph.tensors import Tensor
 class Unplanned(Operator):
     """They run last and one at a time, in ONNX Runtime, each once it is known to fit."""
 
-    nodes: Sequence[ir.Node]
     model: ir.Model
     shapes: Shapes
     values: Sequence[ir.Value]
@@ -34,9 +33,6 @@ class Unplanned(Operator):
     @property
     def primary(self) -> Tensor:
         return Tensor(self.name, ())
-
-    def keeps_samples_apart(self) -> bool:
-        return False
 
     @property
     def flops(self) -> None:

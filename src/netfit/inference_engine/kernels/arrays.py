@@ -48,6 +48,10 @@ class NumpyArrays:
     def to_host(self, values: Values) -> Array:
         return np.asarray(values)
 
+    def multiply_into(self, out: Values, left: Values, right: Values) -> None:
+        """A matrix product."""
+        np.matmul(left, right, out=out)
+
     def give_back(self) -> None:
         """Return to the system what has been freed."""
         trim_heap()
@@ -77,6 +81,10 @@ class TorchArrays(NumpyArrays):
 
     def to_host(self, values: Values) -> Array:
         return np.asarray(values.cpu().numpy())
+
+    def multiply_into(self, out: Values, left: Values, right: Values) -> None:
+        """Torch cannot write a batched product into a band."""
+        out[...] = left @ right
 
     def give_back(self) -> None:
         super().give_back()

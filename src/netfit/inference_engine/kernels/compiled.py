@@ -1,4 +1,4 @@
-"""Convolution, pooling and bare epilogues through the C in loops/, if they were built at install."""
+"""The operators that have a tuned loop, run through the C in loops/, if they were built at install."""
 
 from __future__ import annotations
 
@@ -8,23 +8,30 @@ from functools import cache
 from typing import Any
 
 from netfit.inference_engine.graph.operators import (
+    Activation,
+    Attention,
     ClampedRelu,
     Convolution,
     Epilogue,
+    Normalize,
+    Operator,
     Pointwise,
     Pool,
+    Softmax,
     Window,
     WithEpilogue,
 )
 from netfit.inference_engine.kernels.arrays import Values
+from netfit.inference_engine.kernels.compiled_attention import AttentionJob, attention_job
 from netfit.inference_engine.kernels.context import Context, Kernel, Operands, Task
-from netfit.inference_engine.kernels.views import View
+from netfit.inference_engine.kernels.views import Band, View
 from netfit.inference_engine.planning.request import Algorithm
 
 _Count, _Pointer = ctypes.c_int64, ctypes.c_void_p
 
 _KINDS = {Algorithm.WINOGRAD: 0, Algorithm.WINOGRAD_STORED: 0, Algorithm.IM2COL: 1, Algorithm.DIRECT: 2}
-_DEPTHWISE, _MAXIMUM, _AVERAGE = 3, 4, 5
+_DEPTHWISE, _MAXIMUM, _AVERAGE, _LAYER_NORM, _RMS_NORM, _SOFTMAX = range(3, 9)
+_ACTIVATIONS, _ATTENTION = {"Gelu": 9, "GeluTanh": 10, "Swish": 11, "Sigmoid": 12}, 13
 _WINDOW_BLOCK = 1 << 14
 """Values of a pooled result in one thread's block."""
 
@@ -65,6 +72,8 @@ class _Job(ctypes.Structure):
         *_counts("groups transposed count_padding"),
         ("weights", _Pointer),
         *_counts("half stored top bottom first_filter filters block_units block_filters block_channels"),
+        ("parameter", ctypes.c_double),
+        ("attention", _Pointer),
     )
 
 
@@ -88,9 +97,8 @@ def load_loops() -> ctypes.CDLL | None:
     for pattern, wide in _BLAS_NAMES:
         found = [getattr(numpy, pattern.format(name), None) for name in ("sgemm", "sgemv")]
         if all(found):
-            return (
-                loops if loops.netfit_job_size() == ctypes.sizeof(_Job) and loops.netfit_start(*found, wide) else None
-            )
+            current = loops.netfit_job_size() == ctypes.sizeof(_Job) + ctypes.sizeof(AttentionJob)
+            return loops if current and loops.netfit_start(*found, wide) else None
     return None
 
 
@@ -99,20 +107,33 @@ class Loops:
         self._library, self._pool, self._shared = library, context.pool, _WorkerPool()
         self._scratch = [_address(worker) for worker in context.scratch]
 
-    def kernel(self, op: Convolution | Pool | Pointwise, operands: Operands) -> Kernel:
-        job, everything = _job(op, operands), range(op.primary.extent.channels)
-        run, pool = self._library.netfit_run, self._pool
-        arguments = ctypes.addressof(self._shared), ctypes.addressof(job), self._scratch[0]
+    def kernel(self, op: Operator, operands: Operands) -> Kernel | None:
+        """None if no loop covers the operator."""
+        if isinstance(op, Attention):
+            return self._attention(op, operands)
+        if (kind := _kind(op)) is None:
+            return None
+        job, everything = _job(op, kind, operands), range(op.primary.extent.channels)
 
         def kernel(task: Task, _kept_alive: Operands = operands) -> None:
             filters = task.filters or everything
             job.top, job.bottom, job.first_filter, job.filters = task.top, task.bottom, filters.start, len(filters)
-            if not pool.is_spinning:
-                self._shared.dismissed = 0
-                pool.spin(self._help, self._dismiss)
-            run(*arguments)
+            self._run(job)
 
         return kernel
+
+    def _attention(self, op: Attention, operands: Operands) -> Kernel:
+        def run(band: Band | None, *arrays: Values) -> None:
+            described = attention_job(op, arrays, band.top if band else 0)
+            self._run(_Job(_ATTENTION, block_units=1, attention=ctypes.addressof(described)))
+
+        return operands.by_bands(op, run, shared=False)
+
+    def _run(self, job: _Job) -> None:
+        if not self._pool.is_spinning:
+            self._shared.dismissed = 0
+            self._pool.spin(self._help, self._dismiss)
+        self._library.netfit_run(ctypes.addressof(self._shared), ctypes.addressof(job), self._scratch[0])
 
     def _help(self, worker: int) -> None:
         self._library.netfit_help(ctypes.addressof(self._shared), self._scratch[worker])
@@ -133,10 +154,23 @@ def _clamped_relu(relu: ClampedRelu | None) -> _ClampedRelu:
     return _ClampedRelu(*(relu or ClampedRelu()), relu is not None)
 
 
-def _job(op: Convolution | Pool | Pointwise, operands: Operands) -> _Job:
+def _kind(op: Operator) -> int | None:
+    """A bare epilogue is a 1x1 maximum. A convolution's method, if it has one, has the last word."""
+    if isinstance(op, Normalize):
+        return _LAYER_NORM if op.centred else _RMS_NORM
+    if isinstance(op, Activation):
+        return _ACTIVATIONS[op.function]
+    if isinstance(op, Softmax) and op.across_channels:
+        return _SOFTMAX
+    if isinstance(op, Pool) and op.mode == "average":
+        return _AVERAGE
+    return _DEPTHWISE if isinstance(op, Convolution) else _MAXIMUM if isinstance(op, Pool | Pointwise) else None
+
+
+def _job(op: Operator, kind: int, operands: Operands) -> _Job:
     epilogue = op.epilogue if isinstance(op, WithEpilogue) else Epilogue()
     residual = _image(operands.inputs[-1]) if epilogue.residual else _Image()
-    job = _Job(_MAXIMUM, _image(operands.inputs[0]), _image(operands.outputs[0]), groups=1)
+    job = _Job(kind, _image(operands.inputs[0]), _image(operands.outputs[0]), groups=1)
     job.epilogue = _Epilogue(
         _address(operands.scale),
         _address(operands.bias),
@@ -144,12 +178,12 @@ def _job(op: Convolution | Pool | Pointwise, operands: Operands) -> _Job:
         _clamped_relu(epilogue.first),
         _clamped_relu(epilogue.last),
     )
-    job.window[:] = [size for pair in (Window() if isinstance(op, Pointwise) else op.window) for size in pair]
+    job.window[:] = [size for pair in (op.window if isinstance(op, Convolution | Pool) else Window()) for size in pair]
     job.block_units = max(_WINDOW_BLOCK // (job.target.width * job.target.channels), 1)
-    if isinstance(op, Pool) and op.mode == "average":
-        job.kind, job.count_padding = _AVERAGE, op.count_padding
+    job.count_padding = isinstance(op, Pool) and op.count_padding
+    job.parameter = op.epsilon if isinstance(op, Normalize) else sum(op.parameters) if isinstance(op, Activation) else 0
     if isinstance(op, Convolution):
-        job.kind, job.groups, job.transposed = _DEPTHWISE, op.groups, op.transposed
+        job.groups, job.transposed = op.groups, op.transposed
         job.weights, job.half = _address(operands.inputs[1].array), operands.context.request.half
     if method := operands.method:
         job.kind, job.stored = _KINDS[method.algorithm], method.algorithm is Algorithm.WINOGRAD_STORED

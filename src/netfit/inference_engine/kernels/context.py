@@ -11,9 +11,9 @@ import numpy as np
 from netfit.formats.onnx.weights import Array
 from netfit.inference_engine.graph.operators import ClampedRelu, Operator, WithEpilogue
 from netfit.inference_engine.kernels.arrays import NumpyArrays, Values
-from netfit.inference_engine.kernels.views import Strip, View, strips
+from netfit.inference_engine.kernels.views import Band, Strip, View, strips, unbroken
 from netfit.inference_engine.kernels.workers import WorkerPool
-from netfit.inference_engine.planning.allowances import block_rows
+from netfit.inference_engine.planning.allowances import band_rows, block_rows
 from netfit.inference_engine.planning.methods import ConvMethod
 from netfit.inference_engine.planning.request import PlanRequest
 
@@ -32,10 +32,12 @@ Kernel: TypeAlias = Callable[[Task], None]
 
 @dataclass
 class CallerArrays:
-    """The caller's arrays in the present run, cut to the present slice."""
+    """The caller's arrays in the present run, and the slice of them that is being run."""
 
     feeds: Mapping[str, Array] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)
+    first_sample: int = 0
+    samples: int = 1
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,33 @@ class Operands:
         """A kernel that shares strips among the threads. `views` are those that are read or written row for row."""
         most_rows, pool = block_rows(op, self.context.request), self.context.pool
         return lambda task: pool.each(lambda strip, _: function(strip), strips(views, task.top, task.bottom, most_rows))
+
+    def by_bands(
+        self, op: Operator, function: Callable[..., None], *, reads: bool = True, shared: bool = True
+    ) -> Kernel:
+        """A kernel that calls `function(band, *outputs, *inputs)` with the pieces that the operator's cut gives.
+
+        The arrays have ONNX's axes. The band is None if there is no cut. Without `reads` the inputs are left out.
+        Bands are `shared` among the threads, or else run on the calling one.
+        """
+        views, cut, pool = [*self.outputs, *(self.inputs if reads else ())], op.row_cut, self.context.pool
+        if cut is None:
+            return self.at_once(lambda: function(None, *(view.logical for view in views)))
+        axes = [op.primary.row_axis for _ in self.outputs] + [read.axis if read else None for read in cut.reads]
+        most_rows = band_rows(op, self.context.request)
+
+        def run(band: Band, _worker: int = 0) -> None:
+            function(band, *(view.band(axis, band) for view, axis in zip(views, axes, strict=False)))
+
+        def kernel(task: Task) -> None:
+            bands = list(unbroken(task.top, task.bottom, most_rows, views))
+            if shared and len(bands) > 1 and task.bottom - task.top > most_rows:
+                pool.each(run, bands)
+            else:
+                for band in bands:
+                    run(band)
+
+        return kernel
 
     def at_once(self, function: Callable[[], object]) -> Kernel:
         """A kernel that makes the whole result on the calling thread."""

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from netfit.formats.onnx.folding import attribute_values
 from netfit.formats.onnx.rules import constant_info
 from netfit.formats.onnx.shapes import Info
-from netfit.inference_engine.graph.ort_node import name_of, reads, used_results
+from netfit.inference_engine.graph.ort_node import name_of, reads
 from netfit.inference_engine.graph.ort_scratch import most_result_bytes
 from netfit.inference_engine.graph.size_operands import has_unknown_size_operand
 from netfit.inference_engine.graph.unplanned import Unplanned, last_uses, peak_bytes, step_bytes
@@ -21,6 +21,7 @@ from netfit.inference_engine.kernels.context import Kernel, Operands
 from netfit.inference_engine.kernels.ort_fallback import refusing
 from netfit.inference_engine.kernels.ort_values import NodeRunner, array_of, as_declared, info_of, size_of
 from netfit.inference_engine.malloc import trim_heap
+from netfit.tiling.analysis.cuts import used_results
 from netfit.units import MIB
 
 # The nodes that ONNX Runtime's Python interface cannot be given an empty optional for.

@@ -12,8 +12,11 @@ from netfit.errors import SettingError, require
 from netfit.formats.onnx.reader import root_cause
 from netfit.inference_engine.graph.operators import OrtFallback
 from netfit.inference_engine.graph.ort_node import OrtNode, name_of
-from netfit.inference_engine.kernels.context import Kernel, Operands
+from netfit.inference_engine.kernels.arrays import Values
+from netfit.inference_engine.kernels.context import Kernel, Operands, Task
+from netfit.inference_engine.kernels.views import Band
 from netfit.inference_engine.malloc import trim_heap
+from netfit.inference_engine.planning.allowances import band_rows, ort_bytes
 from netfit.units import MIB
 
 
@@ -61,18 +64,26 @@ class OrtSessions:
     def kernel(self, op: OrtFallback, operands: Operands) -> Kernel:
         if op.call.signature not in self._open:
             self._open[op.call.signature] = open_session(op.call, operands.context.request.threads)
-        session = self._open[op.call.signature]
-        in_place = not operands.context.request.device.is_gpu and all(each.size for each in (*op.inputs, *op.outputs))
-        run = (_in_place if in_place else _copying)(operands, session)
+        session, request = self._open[op.call.signature], operands.context.request
+        whole = op.row_cut is None or band_rows(op, request) >= op.primary.extent.height
+        addressable = all(view.tensor.size and not view.is_ring for view in (*operands.inputs, *operands.outputs))
+        bound = _in_place(operands, session) if whole and addressable and not request.device.is_gpu else None
+        by_bands, trims = (
+            operands.by_bands(op, _copying(operands, session), shared=False),
+            ort_bytes(op, request) >= MIB,
+        )
 
-        def guarded() -> None:
+        def kernel(task: Task) -> None:
             operands.context.pool.release()
             with refusing(op.call.node):
-                run()
-            if op.scratch_bytes >= MIB:
+                if bound and task.bottom - task.top == op.primary.extent.height:
+                    bound()
+                else:
+                    by_bands(task)
+            if trims:
                 trim_heap()
 
-        return operands.at_once(guarded)
+        return kernel
 
 
 def _in_place(operands: Operands, session: Any) -> Callable[[], None]:
@@ -88,14 +99,14 @@ def _in_place(operands: Operands, session: Any) -> Callable[[], None]:
     return lambda: session.run_with_iobinding(binding)
 
 
-def _copying(operands: Operands, session: Any) -> Callable[[], None]:
-    """For tensors on a GPU, and for empty ones, which have no address."""
-    arrays = operands.context.arrays
+def _copying(operands: Operands, session: Any) -> Callable[..., None]:
+    """For bands, for tensors on a GPU, and for empty ones, which have no address."""
+    arrays, count = operands.context.arrays, len(operands.outputs)
+    names = [port.name for port in session.get_inputs()]
 
-    def run() -> None:
-        given = [arrays.to_host(view.logical) for view in operands.inputs]
-        results = session.run(None, {port.name: array for port, array in zip(session.get_inputs(), given, strict=True)})
-        for view, result in zip(operands.outputs, results, strict=True):
-            view.logical[...] = arrays.from_host(result.reshape(view.tensor.shape))
+    def run(_band: Band | None, *pieces: Values) -> None:
+        results = session.run(None, dict(zip(names, map(arrays.to_host, pieces[count:]), strict=True)))
+        for out, result in zip(pieces, results, strict=False):
+            out[...] = arrays.from_host(result.reshape(out.shape))
 
     return run

@@ -18,9 +18,10 @@ import onnx_ir as ir
 from netfit.formats.onnx.rules import constant_info, sequence_of
 from netfit.formats.onnx.shapes import Info
 from netfit.formats.onnx.weights import Array
-from netfit.inference_engine.graph.ort_node import OrtNode, Port, used_results
+from netfit.inference_engine.graph.ort_node import OrtNode, Port
 from netfit.inference_engine.kernels.ort_fallback import open_session, refusing, runtime_for
 from netfit.inference_engine.planning.allowances import OPEN_SESSIONS
+from netfit.tiling.analysis.cuts import used_results
 
 _ITEM_BYTES = 128
 """Python's object for an item of a sequence or a map."""

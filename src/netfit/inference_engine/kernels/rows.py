@@ -14,7 +14,7 @@ from netfit.inference_engine.kernels.arrays import Values
 from netfit.inference_engine.kernels.context import Kernel, Operands
 from netfit.inference_engine.kernels.convolution import taps
 from netfit.inference_engine.kernels.functions import FUNCTIONS
-from netfit.inference_engine.kernels.views import Strip, View, channels_last
+from netfit.inference_engine.kernels.views import Band, Strip
 
 
 def pointwise(op: ops.Pointwise, operands: Operands) -> Kernel:
@@ -72,24 +72,25 @@ def _shares(op: ops.Pool, axis: int) -> Array:
 
 
 def elementwise(op: ops.Elementwise, operands: Operands) -> Kernel:
-    function, xp, target = FUNCTIONS[op.function], operands.xp, operands.outputs[0]
-    if not op.primary.is_image:
-        whole = [view.logical[None] for view in (target, *operands.inputs)]
-        return operands.at_once(lambda: function(xp, *whole, *op.parameters))
-    by_rows = [view for view, dependency in zip(operands.inputs, op.row_dependencies(), strict=True) if dependency]
+    function, xp = FUNCTIONS[op.function], operands.xp
 
-    def operand(view: View, strip: Strip) -> Values:
-        shape = (1,) * (4 - len(view.tensor.shape)) + view.tensor.shape
-        strip = strip._replace(sample=strip.sample % shape[0])
-        if any(view is each for each in by_rows):
-            return view.rows(strip)
-        values = channels_last(view.logical.reshape(shape)[strip.sample])
-        return values if shape[2] == 1 else values[strip.top : strip.bottom]
+    def run(_band: Band | None, *arrays: Values) -> None:
+        function(xp, *(each[None] for each in arrays), *op.parameters)  # NumPy makes a number of an array of no axes.
+
+    return operands.by_bands(op, run)
+
+
+def normalize(op: ops.Normalize, operands: Operands) -> Kernel:
+    xp = operands.xp
 
     def run(strip: Strip) -> None:
-        function(xp, target.rows(strip), *(operand(view, strip) for view in operands.inputs), *op.parameters)
+        source = operands.inputs[0].rows(strip)
+        values = source - (xp.mean(source, axis=2, keepdims=True) if op.centred else 0)
+        squares = values * values
+        values /= xp.sqrt(xp.mean(squares, axis=2, keepdims=True) + op.epsilon)
+        operands.store(op, values, strip, range(values.shape[1]), 0, squares)
 
-    return operands.by_strips(op, [target, *by_rows], run)
+    return operands.by_strips(op, [*operands.outputs, *operands.inputs], run)
 
 
 def response_norm(op: ops.ResponseNorm, operands: Operands) -> Kernel:
@@ -158,4 +159,4 @@ def _neighbours(op: ops.Resize, axis: int) -> tuple[Array, Array, Array]:
         places = (np.ceil if op.rounding in ("ceil", "round_prefer_floor") else np.floor)(places + shift)
     places = np.clip(places, 0, size - 1)
     first = places.astype(np.int64)
-    return first, np.minimum(first + 1, size - 1), (places - first).astype(np.float32)
+    return first, np.ceil(places).astype(np.int64), (places - first).astype(np.float32)

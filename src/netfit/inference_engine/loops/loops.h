@@ -23,6 +23,7 @@
 typedef int64_t count;
 typedef float vector __attribute__((vector_size(32), aligned(4)));
 typedef int32_t mask __attribute__((vector_size(32), aligned(4)));
+typedef uint32_t bits __attribute__((vector_size(32), aligned(4)));
 
 /* Channels last. Only `kept` rows of a sample are held, row y at y % kept; pixels lie `pitch` floats apart. */
 typedef struct {
@@ -43,7 +44,36 @@ typedef struct {
     ClampedRelu first, last;
 } Epilogue;
 
-enum { WINOGRAD, IM2COL, DIRECT, DEPTHWISE, MAXIMUM, AVERAGE };
+/* Samples, heads and rows, each that many bytes apart. `group` heads of the queries share one of its heads. */
+typedef struct {
+    char *data;
+    count sample, head, row, group;
+} Strided;
+
+enum { ADD, CHOOSE, FILL_TRUE, FILL_FALSE };
+
+/* Floats for ADD, and otherwise booleans. */
+typedef struct {
+    Strided values;
+    count mode;
+    float if_true, if_false;
+} Mask;
+
+/* As Attention in graph/operators.py, for a band of the queries. */
+typedef struct {
+    Strided result, query, key, value;
+    Mask masks[3];
+    count mask_count, samples, heads, queries, keys, key_width, value_width;
+    count keys_transposed, first_reach, last_reach, hides_nan;
+    float scale, softcap, blind_result;
+} Attention;
+
+enum {
+    WINOGRAD, IM2COL, DIRECT,                                       /* by blocks of filters */
+    DEPTHWISE, MAXIMUM, AVERAGE,                                    /* windows.c */
+    LAYER_NORM, RMS_NORM, SOFTMAX, GELU, GELU_TANH, SWISH, SIGMOID, /* pixels.c */
+    ATTENTION
+};
 
 /* The rows [top, bottom) and the filters [first_filter, first_filter + filters) of one operator's result. */
 typedef struct {
@@ -56,6 +86,8 @@ typedef struct {
     count half, stored;
     count top, bottom, first_filter, filters;
     count block_units, block_filters, block_channels;
+    double parameter; /* a norm's epsilon, or Swish's alpha */
+    const Attention *attention;
 } Job;
 
 /* One thread's piece of a convolution. Units are pixels, tiles or row segments, by the algorithm. */
@@ -68,12 +100,19 @@ typedef struct {
 /* c[m][n] = (add ? c : 0) + a[m][k] . b[n][k] */
 void multiply(count m, count n, count k, const float *a, count lda, const float *b, count ldb, float *c, int add);
 
+/* The same times `scale`, where b is [k][n] unless it is `transposed`. */
+void product(count m, count n, count k, float scale, const float *a, count lda, const float *b, count ldb,
+             int transposed, float *c, int add);
+
+count attention_units(const Attention *attention);
 count winograd_units(const Job *job);
 count direct_units(const Job *job);
 LOOP void run_winograd(const Job *job, WorkItem block, float *scratch);
 LOOP void run_im2col(const Job *job, WorkItem block, float *scratch);
 LOOP void run_direct(const Job *job, WorkItem block, float *scratch);
 LOOP void run_window(const Job *job, count first_row, count rows);
+LOOP void run_pixels(const Job *job, count first_row, count rows);
+LOOP void run_attention(const Attention *attention, count unit, float *scratch);
 
 static inline count least(count a, count b) { return a < b ? a : b; }
 static inline count most(count a, count b) { return a > b ? a : b; }

@@ -36,17 +36,24 @@ EXPORT int netfit_start(void (*gemm)(void), void (*gemv)(void), count wide) {
 }
 
 /* So that a build older than the Python beside it is noticed. */
-EXPORT count netfit_job_size(void) { return sizeof(Job); }
+EXPORT count netfit_job_size(void) { return sizeof(Job) + sizeof(Attention); }
+
+void product(count m, count n, count k, float scale, const float *a, count lda, const float *b, count ldb,
+             int transposed, float *c, int add) {
+    int way = transposed ? TRANSPOSED : PLAIN;
+    if (wide_integers) ((GEMM(int64_t))sgemm)(ROW_MAJOR, PLAIN, way, m, n, k, scale, a, lda, b, ldb, add, c, n);
+    else ((GEMM(int))sgemm)(ROW_MAJOR, PLAIN, way, m, n, k, scale, a, lda, b, ldb, add, c, n);
+}
 
 void multiply(count m, count n, count k, const float *a, count lda, const float *b, count ldb, float *c, int add) {
-    if (m == 1 && wide_integers) ((GEMV(int64_t))sgemv)(ROW_MAJOR, PLAIN, n, k, 1, b, ldb, a, 1, add, c, 1);
-    else if (m == 1) ((GEMV(int))sgemv)(ROW_MAJOR, PLAIN, n, k, 1, b, ldb, a, 1, add, c, 1);
-    else if (wide_integers) ((GEMM(int64_t))sgemm)(ROW_MAJOR, PLAIN, TRANSPOSED, m, n, k, 1, a, lda, b, ldb, add, c, n);
-    else ((GEMM(int))sgemm)(ROW_MAJOR, PLAIN, TRANSPOSED, m, n, k, 1, a, lda, b, ldb, add, c, n);
+    if (m > 1) product(m, n, k, 1, a, lda, b, ldb, 1, c, add);
+    else if (wide_integers) ((GEMV(int64_t))sgemv)(ROW_MAJOR, PLAIN, n, k, 1, b, ldb, a, 1, add, c, 1);
+    else ((GEMV(int))sgemv)(ROW_MAJOR, PLAIN, n, k, 1, b, ldb, a, 1, add, c, 1);
 }
 
 static count units(const Job *job) {
     count rows = job->target.samples * (job->bottom - job->top);
+    if (job->kind == ATTENTION) return attention_units(job->attention);
     if (job->kind == WINOGRAD) return winograd_units(job);
     if (job->kind == DIRECT) return direct_units(job);
     return job->kind == IM2COL ? rows * job->target.width : rows;
@@ -65,7 +72,8 @@ static void run_block(const Job *job, count index, float *scratch) {
     WorkItem block = {.first_unit = place * total / down};
     block.units = (place + 1) * total / down - block.first_unit;
     if (job->kind >= DEPTHWISE) {
-        run_window(job, block.first_unit, block.units);
+        if (job->kind == ATTENTION) run_attention(job->attention, block.first_unit, scratch);
+        else (job->kind >= LAYER_NORM ? run_pixels : run_window)(job, block.first_unit, block.units);
         return;
     }
     count per_group = across / job->groups, group = index % across / per_group, filters = job->filters / job->groups;

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
-from netfit.inference_engine.graph.operators import Convolution, Fetch, Graph
+from netfit.inference_engine.graph.operators import Attention, Convolution, Graph, Product
 from netfit.inference_engine.planning import allowances, cost_model
 from netfit.inference_engine.planning.chains import Floors, links
 from netfit.inference_engine.planning.methods import SCRATCH_BYTES, ConvMethod, ConvProblem, choose_method
@@ -42,28 +42,28 @@ class Choices(NamedTuple):
 class PlanBuilder:
     """For one graph at one slice size."""
 
-    def __init__(self, whole: Graph, request: PlanRequest, batch: int, samples: int) -> None:
+    def __init__(self, graph: Graph, request: PlanRequest, batch: int, samples: int) -> None:
         self.request, self.batch, self.samples = request, batch, samples
-        self.graph = whole if samples == batch else whole.sliced(samples)
+        self.graph = graph
         self.operators = self.graph.operators
         self._methods = lru_cache(1024)(partial(choose_method, request=request))
         self.storages = Storages(self.operators)
         self.weight_layouts = [weight_layouts(op, half=request.half) for op in self.operators]
         every = dict.fromkeys(layout for held in self.weight_layouts for layout in held.values())
         self.large = [layout for layout in every if not layout.small]
-        self.fixed, self._host_bytes = self._fixed_parts(whole, every)
+        self.fixed, self._host_bytes = self._fixed_parts(every)
 
     @cached_property
     def floors(self) -> Floors:
         return Floors(self.operators, self.storages)
 
-    def _fixed_parts(self, whole: Graph, every: Collection[WeightLayout]) -> tuple[PlanBytes, int]:
+    def _fixed_parts(self, every: Collection[WeightLayout]) -> tuple[PlanBytes, int]:
         """What no choice changes, on the device and on the host beside it."""
         request, graph = self.request, self.graph
         weights = sum(each.size for each in every if each.small) + sum(map(allowances.epilogue_bytes, self.operators))
         kernels, overhead = allowances.kernel_temporaries(graph, request), allowances.device_overhead(request)
         passing = allowances.reading_temporaries(every, request) + allowances.ort_temporaries(graph, request)
-        outputs = sum(op.primary.size for op in whole.operators if isinstance(op, Fetch))
+        outputs = sum(tensor.size for tensor in graph.outputs.values() if tensor)
         host = allowances.host_overhead(graph, request)
         if request.device.is_gpu:
             return PlanBytes(weights, 0, 0, kernels, 0, overhead), passing + outputs + host
@@ -84,6 +84,8 @@ class PlanBuilder:
         height = primary.extent.height
         calls = 1 if rows >= height else height / rows + _PARTIAL_BANDS
         each = method.seconds if method else cost_model.other_call(int(primary.elements / calls), self.request.workers)
+        if isinstance(op := self.operators[position], Attention | Product):
+            each += cost_model.paired_products(op.flops / height, min(rows, height), self.request.workers)
         return calls * each
 
     def build(self, choices: Choices) -> ExecutionPlan:

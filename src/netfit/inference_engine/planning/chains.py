@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from netfit.inference_engine.graph.operators import Operator, RowDependency
+from netfit.inference_engine.graph.operators import Operator
 from netfit.inference_engine.planning.storage import Storage, Storages
+from netfit.tiling.analysis import Dependency
 
 LONGEST = 64
 """Operators in one chain; it keeps planning linear in the network's length."""
@@ -57,7 +58,7 @@ class Floors:
         self._ending = [sum(storage.size() for storage in each) for each in storages.ending]
         targets = (storages.of[op.primary] if op.outputs else None for op in operators)
         self._opened = [(x.last, x.size()) if x and x.first == at else (0, 0) for at, x in enumerate(targets)]
-        joins = (op.row_dependencies() is not None and op.primary.is_image for op in operators)
+        joins = (op.row_dependencies is not None for op in operators)
         self._earliest = list(accumulate((0 if each else at + 1 for at, each in enumerate(joins)), max))
 
     def __call__(self, last: int) -> Iterator[tuple[int, int]]:
@@ -82,8 +83,8 @@ def links(
     chain = _Chain(storages)
     for position in range(last, max(last - LONGEST, first - 1), -1):
         op = operators[position]
-        row_dependencies = op.row_dependencies()
-        if row_dependencies is None or not op.primary.is_image:
+        row_dependencies = op.row_dependencies
+        if row_dependencies is None:
             return
         scale = 2.0 ** round(math.log2(max(op.primary.extent.height, 1) / max(operators[last].primary.extent[1], 1)))
         schedule = chain.prepend(op, row_dependencies, math.ceil(rate * scale))
@@ -105,7 +106,7 @@ class _Chain:
         use = self.uses[storage]
         return min(int(use.written - use.oldest), storage.extent.height)
 
-    def prepend(self, op: Operator, row_dependencies: Sequence[RowDependency | None], rate: int) -> RowSchedule | None:
+    def prepend(self, op: Operator, row_dependencies: Sequence[Dependency | None], rate: int) -> RowSchedule | None:
         """The operator's schedule, which is `rate` if nothing later in the chain sets it; None if it cannot join."""
         target = self.storages.of[op.primary] if op.outputs else None
         if target in self.whole:
@@ -128,7 +129,7 @@ class _Chain:
             self.uses[target].written = max(self.uses[target].written, lead)
         return schedule if all(self._read(source, dependency, schedule) for source, dependency in sources) else None
 
-    def _read(self, source: Storage, dependency: RowDependency | None, schedule: RowSchedule) -> bool:
+    def _read(self, source: Storage, dependency: Dependency | None, schedule: RowSchedule) -> bool:
         known = self.uses.get(source)
         rate, rest = divmod(schedule.rate * dependency.stride, dependency.up) if dependency else (0, 0)
         if dependency and not rest and (known is None or known.rate == rate):

@@ -19,6 +19,11 @@ def product(rows: int, columns: int, depth: int) -> float:
     return _NANO * (rows * columns * (depth / 47 + 0.15) + depth * (0.3 * columns + 0.2 * rows) + 400)
 
 
+def paired_products(flops_per_row: float, rows: int, workers: int) -> float:
+    """One call for rows of attention or of a batched product, which packs the other factors anew for every few."""
+    return _NANO * flops_per_row / 2 * (rows / 47 + 0.3 * -(-rows // 96)) / workers
+
+
 def first_use(weights: int) -> float:
     """Bringing weights in from main memory."""
     return _NANO * 0.25 * weights

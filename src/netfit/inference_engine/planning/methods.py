@@ -73,6 +73,8 @@ def rectangle(units: int, down: int, across: int) -> tuple[int, int]:
 
 def choose_method(problem: ConvProblem, request: PlanRequest, limit: float, *, stored: bool = False) -> ConvMethod:
     """The fastest method whose workspace is within `limit`. Filters are kept transformed only if `stored`."""
+    if problem.width == 1:  # The direct form would take a pixel at a time, and every thread has this much anyway.
+        limit = max(limit, request.workers * SCRATCH_BYTES)
     fitting = [
         method
         for algorithm in _algorithms(problem, request, stored)

@@ -121,6 +121,11 @@ class ExecutionPlan:
     def chains(self) -> list[Stage]:
         return [stage for stage in self.stages if stage.schedules]
 
+    @property
+    def in_onnx_runtime(self) -> Counter[str]:
+        """How many nodes of each kind are handed to it."""
+        return Counter(node.op_type for op in self.graph.operators if op.flops is None for node in op.nodes)
+
     def to_dict(self) -> dict[str, Any]:
         operators = self.graph.operators
         return {
@@ -144,6 +149,7 @@ class ExecutionPlan:
                 for stage in self.chains
             ],
             "algorithms": dict(Counter(method.algorithm.value for method in self.methods.values())),
+            "in_onnx_runtime": dict(self.in_onnx_runtime),
             "notes": list(self.notes()),
         }
 
@@ -153,8 +159,8 @@ class ExecutionPlan:
         if self.error is not None:
             verdict = "Filters are stored as fp16" if self.request.half else "fp16 was tried and not chosen"
             yield f"{verdict}; outputs differ from fp32's by up to {self.error:.1e} of their largest value."
-        if in_ort := [op.kind for op in self.graph.operators if op.flops is None]:
-            yield f"ONNX Runtime runs {format_names(dict.fromkeys(in_ort))}."
+        if self.in_onnx_runtime:
+            yield f"ONNX Runtime runs {format_names(self.in_onnx_runtime)}."
         if self.graph.unknown:
             phrases = format_names(self.graph.unknown, 1)
             yield f"The plan does not count all: {phrases}. A run stops before such a tensor would pass the budget."

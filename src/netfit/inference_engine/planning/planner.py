@@ -13,6 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 from netfit.inference_engine.graph.operators import Graph
+from netfit.inference_engine.graph.samples import Samples
 from netfit.inference_engine.planning.builder import Choices, PlanBuilder
 from netfit.inference_engine.planning.methods import SCRATCH_BYTES, ConvMethod
 from netfit.inference_engine.planning.partition import ChainPartitioner
@@ -43,7 +44,10 @@ def make_plan(graph: Graph, request: PlanRequest) -> ExecutionPlan:
     """The fastest plan inside the budget; if there is none, the plan that needs least."""
     budget = math.inf if request.budget is None else request.budget
     counts = _halves(request.threads) if request.may_shed_threads else [request.threads]
-    search = cache(lambda threads: _Search(graph, replace(request, threads=threads)).best(final=threads == counts[-1]))
+    samples = Samples(graph)
+    search = cache(
+        lambda threads: _Search(samples, replace(request, threads=threads)).best(final=threads == counts[-1])
+    )
     plans: list[ExecutionPlan] = []
     for threads in counts:
         found = search(threads) or search(counts[-1])
@@ -64,8 +68,8 @@ def _halves(count: int) -> list[int]:
 
 
 class _Search:
-    def __init__(self, graph: Graph, request: PlanRequest) -> None:
-        self.graph, self.request = graph, request
+    def __init__(self, samples: Samples, request: PlanRequest) -> None:
+        self.samples, self.request = samples, request
         self.budget = math.inf if request.budget is None else request.budget
         self.ceiling = min(max(self.budget / 2 - 1, 0), math.inf if request.workspace is None else request.workspace)
         """The most workspace allowed."""
@@ -74,11 +78,11 @@ class _Search:
 
     def best(self, *, final: bool) -> ExecutionPlan | None:
         """If none fits, the plan that needs least, or None unless this is the `final` search."""
-        batch = self.graph.separable_batch
+        batch = self.samples.batch
         sizes = [min(self.request.slice, batch)] if self.request.slice else _halves(batch)
         candidates: list[_Candidate] = []
         for samples in sizes:
-            builder = PlanBuilder(self.graph, self.request, batch, samples)
+            builder = PlanBuilder(self.samples.sliced(samples), self.request, batch, samples)
             partitioner = ChainPartitioner(builder, self.ceiling)
             for candidate in self._candidates(builder, partitioner, banded=samples == sizes[-1]):
                 candidates.append(self._use_spare_memory(candidate))

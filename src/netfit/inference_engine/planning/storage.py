@@ -29,6 +29,10 @@ class Storage:
         return samples * (height if rows is None else rows) * width * channels * self.item_bytes
 
 
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.is_image, tensor.row_axis
+
+
 class Storages:
     def __init__(self, operators: Sequence[Operator]) -> None:
         self.of: dict[Tensor, Storage] = {}
@@ -58,12 +62,12 @@ class Storages:
             storage.channels[tensor] = storage.channels[overwritten] if overwritten else 0
             storage.current = [*(each for each in storage.current if self._last_use[each] > index), tensor]
             self.of[tensor] = storage
-        if isinstance(op, Concat) and op.across_channels:
+        if isinstance(op, Concat) and op.across_channels and op.primary.is_image:
             self._adopt_inputs(op)
 
     def _is_dead(self, tensor: Tensor, op: Operator, index: int) -> bool:
         """Whether nothing needs the tensor's bytes, but `op` and then only at the place that it is writing."""
-        if tensor not in self.of or tensor.shape != op.primary.shape:
+        if tensor not in self.of or _form(tensor) != _form(op.primary):
             return False
         starts = self.of[tensor].channels
         low, high = starts[tensor], starts[tensor] + tensor.extent.channels

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from netfit.formats import Model
+from netfit.inference_engine.graph.operators import Lookup
 from netfit.inference_engine.planning.plan import ExecutionPlan
 from netfit.inference_engine.precision import PRECISIONS
 from netfit.runtimes import Knob, Layer, Replay, Runtime, Scale, Settings
@@ -97,6 +98,6 @@ def _layers(plan: ExecutionPlan, batch: int) -> Iterator[Layer]:
             op.name,
             f"{op.kind} ({method.algorithm})" if method else op.kind,
             shape if samples == batch else (batch, *shape[1:]),
-            sum(tensor.elements for tensor in op.inputs if tensor.source),
+            op.table.size if isinstance(op, Lookup) else sum(tensor.elements for tensor in op.inputs if tensor.source),
             op.flops and op.flops // samples,
         )
