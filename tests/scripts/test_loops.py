@@ -45,8 +45,9 @@ with torch.no_grad():
         "for step, _ in enumerate(range(10**6)):\n    train()\n    if (step + 1) % 5000: continue\n    batch(10**5)",
         "step = 0\nwhile True:\n    train()\n    step += 1\n    if not step % 5000: batch(10**5)",
         "for epoch in range(10**6):\n    train()\n    if epoch > 5000: batch(10**5)",
+        "for _ in range(10**6):\n    nn.MSELoss()(model(batch()), batch()).backward()\nbatch(10**5)",
     ],
-    ids=["periodic", "continue", "while", "late"],
+    ids=["periodic", "continue", "while", "late", "new modules"],
 )
 def test_what_happens_only_now_and_then_is_seen(script, loop):
     answer = script(TRAINING + loop)

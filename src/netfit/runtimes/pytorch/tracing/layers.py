@@ -11,7 +11,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from netfit.formats.pytorch.internals import current_node, next_node_number, node_number, submodules, version_of
+from netfit.formats.pytorch.internals import (
+    current_node,
+    next_node_number,
+    node_number,
+    own_parameters,
+    submodules,
+    version_of,
+)
 from netfit.runtimes.pytorch.feeding import tensors_in
 from netfit.runtimes.pytorch.recording import Visit
 
@@ -32,6 +39,7 @@ class LayerWatch:
         self._versions: list[list[int] | None] = []
         self._first_nodes = [0]
         self._node_layers: list[int | None] = [None]
+        self._bare: dict[tuple[type, int | None], int] = {}
         self._measured: set[int] = set()
 
     def add(self, root: nn.Module, prefix: str = "") -> None:
@@ -84,9 +92,21 @@ class LayerWatch:
         if self.running and self._versions[-1] is not None:
             self.visits[self.running[-1]].flops += flops
 
+    def _meet(self, module: nn.Module) -> None:
+        """A module without weights that is made anew for each call, as losses often are, keeps its first number."""
+        kind = type(module), self.running[-1] if self.running else None
+        is_bare = not submodules(module) and not own_parameters(module)
+        if is_bare and kind in self._bare and self._bare[kind] not in self.running:
+            layer = self._layers[id(module)] = self._bare[kind]
+            self._modules[layer] = weakref.ref(module)
+            return
+        self.add(module, type(module).__name__ if self.roots or is_bare else "")
+        if is_bare:
+            self._bare[kind], self.roots = self._layers[id(module)], self.roots - 1
+
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self.layer_of(module) is None:
-            self.add(module, type(module).__name__ if self.roots else "")
+            self._meet(module)
         layer = self._layers[id(module)]
         self.running.append(layer)
         self._note_nodes()

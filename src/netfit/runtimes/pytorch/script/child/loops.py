@@ -267,7 +267,7 @@ class _Items:
 
     def _close(self) -> list[Any]:
         watch = self._watch
-        if watch.shapes_vary and not watch.repeats:
+        if watch.shapes_vary:
             found, sentence = self._largest()
             watch.note_skipped(sentence)
             return found
