@@ -3,6 +3,7 @@
 import pytest
 
 import netfit
+from netfit.runtimes.pytorch import loop_driver
 from tests.pytorch.language.configs import LINEAR_WEIGHTS, LLAMA, OTHER_WEIGHTS, T5, most, on_card, saved
 from tests.pytorch.networks import estimated_peak, mlp, real_peak, requested, sizes
 
@@ -22,6 +23,33 @@ pytest.importorskip("peft")
 def test_real_training_needs_what_was_estimated(tmp_path, config, settings):
     model, settings = saved(tmp_path, config), {"mode": "train", "batch": 4, "input": 64, **settings}
     assert estimated_peak(model, **settings) == pytest.approx(real_peak(model, **settings), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"precision": "amp", "optimizer": "adafactor", "options": {"accumulate": 3}},
+        {"optimizer": "adamw8bit", "options": {"lora": 8, "quantize": "nf4", "checkpoint": "all", "keep_output": 0}},
+    ],
+    ids=["plain", "accumulated", "qlora"],
+)
+def test_a_second_step_written_from_the_first_is_the_one_that_would_be_traced(tmp_path, monkeypatch, settings):
+    def allocations():
+        timeline = on_card(saved(tmp_path, LLAMA), mode="train", **settings).timeline
+        return [(each.size, each.layer, timeline.requested[each.start]) for each in timeline.buffers]
+
+    written = allocations()
+    monkeypatch.setattr(loop_driver, "steps_repeat", lambda *_: False)
+    assert written == allocations()
+
+
+def test_logits_are_named_when_they_fill_the_peak(tmp_path):
+    answer = on_card(saved(tmp_path, LLAMA, vocab_size=50_000), mode="train", input=512, options={"lora": 8})
+    finding = next(each for each in answer.findings if each.id == "logits")
+    assert finding.bytes == pytest.approx(512 * 50_000 * (2 + 3 * 4), rel=0.01)
+    assert "50,000 words" in finding.message
+    assert "use_liger_kernel" in finding.advice
 
 
 def test_adapters_are_float32_and_alone_in_being_trained(tmp_path):

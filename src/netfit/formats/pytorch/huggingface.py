@@ -53,7 +53,8 @@ class HuggingFace(Network):
         self.quantization: Quantization | None = None
         """How the published weights are stored."""
         self._ways: dict[Loading, dict[int | None, nn.Module]] = {}
-        self._image_tokens: dict[int, int] = {}
+        self.image_tokens: dict[int, int] = {}
+        """How many tokens stand for an image of each side, as far as that has been learned."""
         problem = (
             f"model: no usable config.json was found for {source}; give a hub name that this machine can reach, "
             "or a folder, whose architecture is part of transformers"
@@ -62,6 +63,9 @@ class HuggingFace(Network):
             fields, self.adapter = find_config(name)
             self.config = _read_config(self.transformers, self._unquantized(fields), source)
             self.head = _head(self.transformers, self.config, source)
+        repository, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
+        self.place = repository, revision or None
+        """What `from_pretrained` is given."""
         if (named := self.config.architectures) and self.head.__name__ not in named:
             self.warnings += (f"transformers has no {named[0]}, so {source} is built as {self.head.__name__}.",)
         if self.adapter:
@@ -127,15 +131,6 @@ class HuggingFace(Network):
         has_tower = getattr(self.config, "vision_config", None) is not None
         return self.takes_tokens() and has_tower and "pixel_values" in accepted
 
-    def image_tokens(self, side: int) -> int:
-        """How many tokens of a sample stand for one image."""
-        if side not in self._image_tokens:
-            problem = f"images: no image of {side}x{side} could be made up for {self.name}"
-            with refusing(f"{problem}; give another image_size, images=0, or real inputs as the option `example`"):
-                int(self.config.image_token_id)
-                self._image_tokens[side] = images.tokens_for_an_image(self.template(), side)
-        return self._image_tokens[side]
-
     def default_shape(self) -> Shape | None:
         config, main = self.config, self.head.main_input_name
         if main == "input_ids":
@@ -190,7 +185,7 @@ class HuggingFace(Network):
         """Each sample's images come first, in place of some of its tokens."""
         count, side = self.loading.images, self.loading.image_size
         inputs = images.image_inputs(module, len(tokens), count, side, dtype, tokens.device)
-        taken, kinds = self.image_tokens(side), torch.zeros_like(tokens)
+        taken, kinds = self.image_tokens[side], torch.zeros_like(tokens)
         for start in range(0, count * (taken + 1), taken + 1):  # A token of text parts one image from the next.
             tokens[:, start : start + taken].fill_(self.config.image_token_id)
             kinds[:, start : start + taken].fill_(1)

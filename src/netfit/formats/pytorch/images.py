@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from netfit.formats.pytorch.internals import tree_leaves
-from netfit.formats.pytorch.network import isolated_globals, made_up
-from netfit.formats.pytorch.weightless import HOST, without_weights
+from netfit.formats.pytorch.network import made_up
 
 _ANY_SIZE_SIDE = 448
 """For a model whose config fixes no size."""
@@ -48,10 +46,3 @@ def image_inputs(
 
 def _towers(model: Any) -> list[Any]:
     return [each for each in model.modules() if getattr(each, "config", None) is model.config.vision_config]
-
-
-def tokens_for_an_image(template: Any, side: int) -> int:
-    """How many tokens of the sequence one image takes, learned by running the vision tower without its weights."""
-    with isolated_globals(), without_weights(), torch.no_grad():
-        found = template.get_image_features(**image_inputs(template, 1, 1, side, template.dtype, HOST))
-    return sum(each.shape[:-1].numel() for each in tree_leaves(getattr(found, "pooler_output", found)))

@@ -132,6 +132,9 @@ SPARE_KEY_NAME = "TESTING_ONLY_GenericMode"
 """A dispatch key above autograd, which PyTorch keeps for experiments."""
 SPARE_KEY = _find("torch:_C._dispatch_key_parse")(SPARE_KEY_NAME)
 
+# `vmap` of an autograd function, with which transformers builds some masks, has a dispatcher of its own.
+_find("torch._functorch.autograd_function:custom_function_call").fallthrough(SPARE_KEY)
+
 _COMPOSITE = _find("torch:_C.DispatchKey.CompositeImplicitAutograd")
 _FAKE_SLOT = _find("torch:_C._TorchDispatchModeKey.FAKE")
 _mode_in = _find("torch:_C._get_dispatch_mode")

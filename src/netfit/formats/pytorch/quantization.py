@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,9 @@ class Quantization:
     skipped: tuple[str, ...] = ()
     """Patterns of the layers that are left as they are, beside the head."""
 
+    def without_experts(self) -> Quantization:
+        return replace(self, experts=False)
+
 
 NF4 = Quantization("nf4", 4, 64)
 INT8 = Quantization("int8", 8, experts=False)
@@ -34,7 +37,8 @@ INT8 = Quantization("int8", 8, experts=False)
 
 def read_quantization(fields: Mapping[str, Any]) -> Quantization | None:
     """None for a method that is not modelled. The defaults are those of transformers' quantization_config.py."""
-    method = str(fields.get("quant_method", "bitsandbytes")).lower()
+    named = fields.get("quant_method", "bitsandbytes")
+    method = str(getattr(named, "value", named)).lower()
     skipped = tuple(map(str, fields.get("modules_to_not_convert") or fields.get("llm_int8_skip_modules") or ()))
     if method == "bitsandbytes" and fields.get("load_in_4bit"):
         double = bool(fields.get("bnb_4bit_use_double_quant"))

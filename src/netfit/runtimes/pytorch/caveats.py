@@ -8,6 +8,7 @@ from itertools import accumulate
 from netfit.errors import NetfitError
 from netfit.formats.pytorch import Network, detectors
 from netfit.memory import Timeline
+from netfit.runtimes.pytorch.language.findings import language_caveats
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.recording import Recording
 from netfit.runtimes.pytorch.recordings import recording_of
@@ -22,6 +23,7 @@ def caveats(network: Network, settings: PyTorchSettings, recording: Recording, _
         yield detectors.resizing(template)
         if settings.training and (said := detectors.objects(template, are_made_up=options.example is None)):
             yield said
+    yield from language_caveats(network, settings)
     if settings.mode == "infer" and options.no_grad is not False:
         yield f"This assumes torch.no_grad(){_cost_of_forgetting(network, settings, recording)}"
 

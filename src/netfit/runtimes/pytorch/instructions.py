@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Iterator, Mapping
 
 from netfit.formats.pytorch import Network, detectors
+from netfit.runtimes.pytorch.allocator_knob import allocator_lines
+from netfit.runtimes.pytorch.language.instructions import language_lines
 from netfit.runtimes.pytorch.loop import DTYPES, OPTIMIZERS, optimizer_keywords
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.parallel.settings import parallel_lines
@@ -15,8 +17,11 @@ _WIDTH = 72
 
 
 def instructions(network: Network, before: PyTorchSettings, after: PyTorchSettings) -> list[str]:
+    first, sharding = allocator_lines(before, after), parallel_lines(network, before, after)
+    if (lines := language_lines(network, before, after)) is not None:
+        return [*first, *lines, *sharding]
     loop = _training_step(network, before, after) if after.training else _inference(before, after)
-    return [*parallel_lines(network, before, after), *_setup(before, after), *loop]
+    return [*first, *sharding, *_setup(before, after), *loop]
 
 
 def _setup(before: PyTorchSettings, after: PyTorchSettings) -> Iterator[str]:

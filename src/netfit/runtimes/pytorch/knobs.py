@@ -13,6 +13,7 @@ from netfit.memory import Category, Role
 from netfit.runtimes import Harm, Knob, Scale, Step
 from netfit.runtimes.knobs import divisors, smaller_data
 from netfit.runtimes.pytorch.blocks import WHOLE_PASS, find_blocks
+from netfit.runtimes.pytorch.language.knobs import every_block_knob, prompt_shapes
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.parallel.settings import gpus_knobs
 from netfit.runtimes.pytorch.plans import checkpoint_plans
@@ -143,6 +144,8 @@ def _checkpoint(network: Network, settings: PyTorchSettings) -> Knob:
     """Plans that save more and more. One that the user gave is left as it is, since blocks may not overlap."""
     if planned := settings.options.checkpoint:
         return Knob("checkpoint", ",".join(planned), [])
+    if whole := every_block_knob(network, settings, recording_of(network, settings)):
+        return whole
     template = network.template(settings.options.num_classes)
     recording = recording_of(network, settings)
     steps = []
@@ -181,6 +184,8 @@ def _input_shapes(network: Network, settings: PyTorchSettings) -> list[Shape]:
         return []
     if detectors.is_detector(network.template(settings.options.num_classes)):
         return []  # It resizes its images itself.
+    if prompts := prompt_shapes(network, settings):
+        return prompts
     # An image's height and width; or a sequence's length, which may come first or last.
     for axes in [(len(shape) - 2, len(shape) - 1)] if len(shape) > 2 else [(axis,) for axis in range(len(shape))]:
         present = max(shape[axis] for axis in axes)

@@ -14,11 +14,11 @@ from netfit.formats.pytorch import Network
 from netfit.formats.pytorch.internals import is_traced
 from netfit.runtimes.pytorch.checkpointing import checkpoint_blocks
 from netfit.runtimes.pytorch.feeding import Objective, given, make_feed
-from netfit.runtimes.pytorch.language.adamw8bit import AdamW8bit
 from netfit.runtimes.pytorch.language.generating import generate
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.own_optimizer import OTHER, make_optimizer
 from netfit.runtimes.pytorch.parallel import spread
+from netfit.runtimes.pytorch.pretend.libraries.adamw8bit import AdamW8bit
 
 OPTIMIZERS = {
     "sgd": "SGD",

@@ -19,12 +19,13 @@ from netfit.runtimes.pytorch import resident
 from netfit.runtimes.pytorch.feeding import tensors_in
 from netfit.runtimes.pytorch.language.generating import trace_generation
 from netfit.runtimes.pytorch.language.loading import as_loaded
-from netfit.runtimes.pytorch.language.quantized import from_pretrained
+from netfit.runtimes.pytorch.language.repeating import repeated, steps_repeat
 from netfit.runtimes.pytorch.loop import Loop, converted_dtype
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.parallel import among_ranks
 from netfit.runtimes.pytorch.pretend import PretendDevice
 from netfit.runtimes.pytorch.pretend.copies import TracedCopies, running_user_code
+from netfit.runtimes.pytorch.pretend.libraries.quantized_layers import from_pretrained
 from netfit.runtimes.pytorch.recording import Recording, number_layers
 from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.runtimes.pytorch.tracing.ledger import Place
@@ -84,7 +85,8 @@ def _run(
         assign_state(recorder, [])
         return loop, trace_generation(loop.module, loop.feed.kwargs, settings, recorder)
     runs_user_code = network.runs_user_code or loop.own_step or loop.objective.function
-    for phase in (Phase.FIRST_RUN, Phase.STEADY)[:steps]:
+
+    def step(phase: Phase) -> None:
         recorder.trace.begin(phase)
         with running_user_code(copies) if runs_user_code else nullcontext():
             loop.step()
@@ -92,6 +94,13 @@ def _run(
         recorder.ledger.settle()
         recorder.layers.in_first_pass = False
         assign_state(recorder, [loop.optimizer] if loop.optimizer else [])
+
+    if steps > 1 and steps_repeat(network, settings):
+        with repeated(module, recorder.trace, keeps_output=bool(settings.options.keep_output)):
+            step(Phase.FIRST_RUN)
+    else:
+        for phase in (Phase.FIRST_RUN, Phase.STEADY)[:steps]:
+            step(phase)
     return loop, recorder.trace
 
 

@@ -10,10 +10,13 @@ from netfit.devices.context import Stack
 from netfit.formats import Model
 from netfit.formats.pytorch import Network
 from netfit.runtimes import Knob, RealRun, Replay, Runtime, Scale, serving
+from netfit.runtimes.pytorch.allocator_knob import allocator_knobs
 from netfit.runtimes.pytorch.caveats import caveats
 from netfit.runtimes.pytorch.findings import findings
 from netfit.runtimes.pytorch.instructions import instructions
 from netfit.runtimes.pytorch.knobs import knobs, scales
+from netfit.runtimes.pytorch.language.findings import with_language_findings
+from netfit.runtimes.pytorch.language.knobs import language_knobs, language_scales
 from netfit.runtimes.pytorch.loop import OPTIMIZERS
 from netfit.runtimes.pytorch.options import PyTorchOptions, PyTorchSettings
 from netfit.runtimes.pytorch.parallel.settings import gpus_scales
@@ -62,15 +65,25 @@ class PyTorch(Runtime[Network, PyTorchOptions]):
         recording = recording_of(model.network, settings)
         return replace(
             as_replay(recording, settings.device),
-            explain=partial(findings, recording, settings),
+            explain=lambda timeline: with_language_findings(
+                findings(recording, settings, timeline), model.network, settings, recording, timeline
+            ),
             caveats=partial(caveats, model.network, settings, recording),
         )
 
     def knobs(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Knob]:
-        return [*knobs(model.network, serving.alone(settings)), *serving.knobs(settings)]
+        network, alone = model.network, serving.alone(settings)
+        recording = recording_of(network, alone)
+        own = [
+            *knobs(network, alone),
+            *allocator_knobs(network, alone, recording),
+            *language_knobs(network, alone, recording),
+        ]
+        return [*own, *serving.knobs(settings)]
 
     def scales(self, model: Model[Network], settings: PyTorchSettings) -> Sequence[Scale]:
-        return [*scales(model.network, serving.alone(settings)), *serving.scales(settings), *gpus_scales(settings)]
+        own = [*scales(model.network, serving.alone(settings)), *language_scales(model.network, settings)]
+        return [*own, *serving.scales(settings), *gpus_scales(settings)]
 
     def instructions(self, model: Model[Network], before: PyTorchSettings, after: PyTorchSettings) -> Sequence[str]:
         return [*instructions(model.network, before, after), *serving.instructions(before, after)]

@@ -14,11 +14,8 @@ from netfit.formats.pytorch.network import summary
 from netfit.formats.pytorch.quantization import INT8, NF4, Quantization
 from netfit.runtimes.pytorch.kernels.call import KernelTarget
 from netfit.runtimes.pytorch.language.options import ALL_LINEAR, FLASH
-from netfit.runtimes.pytorch.language.quantized import quantize
 from netfit.runtimes.pytorch.options import PyTorchSettings
-
-LEAST_CAPABILITY = {"fp8": (8, 9), "mxfp4": (7, 5)}
-"""On an older card, or the CPU, transformers expands these weights as it loads them (`validate_environment`)."""
+from netfit.runtimes.pytorch.pretend.libraries.quantized_layers import LEAST_CAPABILITY, quantize
 
 _DTYPES = {"fp32": torch.float32, "amp": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -33,6 +30,11 @@ def as_loaded(network: Network, settings: PyTorchSettings) -> Network:
     dtype = _DTYPES.get(str(settings.precision)) if scheme or options.lora else None
     changes = finish if finish.flash or scheme or options.lora else None
     return network.loaded(Loading(dtype, attention, changes, options.images or 0, options.image_size or 0))
+
+
+def weight_width(template: Any, settings: PyTorchSettings) -> int:
+    """Bytes of a weight that is not quantized."""
+    return int(_DTYPES.get(str(settings.precision), template.dtype).itemsize)
 
 
 def own_attention(network: HuggingFace, settings: PyTorchSettings) -> str:

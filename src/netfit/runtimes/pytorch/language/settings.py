@@ -15,8 +15,9 @@ from netfit.formats.pytorch.network import TOKENS
 from netfit.runtimes.pytorch.kernels.call import KernelTarget
 from netfit.runtimes.pytorch.language.loading import own_attention, quantization_of
 from netfit.runtimes.pytorch.language.options import ALL_LINEAR, FLASH, LanguageOptions
-from netfit.runtimes.pytorch.language.quantized import stacked_experts
+from netfit.runtimes.pytorch.language.vision import learn_image_tokens
 from netfit.runtimes.pytorch.options import PyTorchSettings
+from netfit.runtimes.pytorch.pretend.libraries.quantized_layers import stacked_experts
 
 _GENERATION = {"new_tokens": 128, "beams": 1, "cache": "dynamic"}
 _MOST = {"new_tokens": 1 << 24, "beams": 256, "lora": 1 << 14, "images": 256, "image_size": 1 << 13}
@@ -36,7 +37,7 @@ def with_images(network: Network, settings: PyTorchSettings) -> PyTorchSettings:
         return settings.changed({"images": 0})
     if options.images == 0:
         return settings
-    taken = (options.images or 1) * (network.image_tokens(side) + 1)
+    taken = (options.images or 1) * (learn_image_tokens(network, side) + 1)
     if isinstance(shape, tuple) and shape[-1] <= taken:
         raise SettingError(f"input: a sample's images take {taken} of its tokens; give a longer input, or images=0")
     return settings.changed({"images": options.images or 1, "image_size": side, "input": shape or (taken + TOKENS,)})

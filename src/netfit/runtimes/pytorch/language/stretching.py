@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+from netfit.bounds import Bounded
 from netfit.memory import Buffer, Category, Trace
-from netfit.memory.trace import LIVE, Alloc, EmptyCache, Event, Free
+from netfit.memory.trace import Alloc, EmptyCache, Event, Free
 from netfit.units import KIB, MIB
 
 _GROWTH = 512 * KIB
@@ -80,7 +80,7 @@ class Stretcher:
                 if event.buffer in self._live:
                     self.trace.free(self._live.pop(event.buffer))
             elif not (again and event.buffer in self._live):
-                self._live[event.buffer] = self._allocate(event.buffer, event.buffer.size)
+                self._live[event.buffer] = allocate_like(self.trace, event.buffer, event.buffer.size)
                 if event.buffer in self._baseline:
                     self.trace.baseline.append(self._live[event.buffer])
 
@@ -109,7 +109,7 @@ class Stretcher:
                 last = event.buffer
                 first = start.buffers.get(end.keys[last], last)
                 lacking = (last.size - first.size) * (end.number - number) // (end.number - start.number)
-                made[last] = self._allocate(last, last.size - lacking)
+                made[last] = allocate_like(self.trace, last, last.size - lacking)
             elif isinstance(event, Free):
                 going = made.get(event.buffer) or self._carried.pop(end.inherited.get(event.buffer), None)
                 if going:
@@ -121,13 +121,15 @@ class Stretcher:
         while self._carried:
             self.trace.free(self._carried.popitem()[1])
 
-    def _allocate(self, like: Buffer, size: int) -> Buffer:
-        low, high = (size * bound // max(like.size, 1) for bound in (like.low, like.high))
-        buffer = replace(like, size=size, low=low, high=high, start=len(self.trace.events), end=LIVE)
-        self.trace.events.append(Alloc(buffer))
-        self.trace.buffers.append(buffer)
-        self.trace.live_bytes += 0 if buffer.pool.host else size
-        return buffer
+
+def allocate_like(trace: Trace, like: Buffer, size: int) -> Buffer:
+    """Record a buffer that differs from another in its size alone."""
+    sizes = (
+        size if like.low == like.high else Bounded(size, like.low * size // like.size, like.high * size // like.size)
+    )
+    buffer = trace.alloc(sizes, like.category, like.layer, like.role or like.label, like.pool, like.stream)
+    buffer.site = like.site
+    return buffer
 
 
 def _matters(event: Event, pattern: _Pattern) -> bool:

@@ -5,19 +5,14 @@ Each library is adapted as soon as it has been imported, whether before the devi
 
 from __future__ import annotations
 
-import importlib.util
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from netfit.formats.pytorch.internals import without_modes
-from netfit.runtimes.pytorch.pretend.libraries import bitsandbytes, flash_attention, kv_cache
+from netfit.runtimes.pytorch.pretend.imports import when_imported
+from netfit.runtimes.pytorch.pretend.libraries import bitsandbytes, flash_attention, kv_cache, quantizers
 from netfit.runtimes.pytorch.pretend.patches import Patches
-
-Adapter: TypeAlias = Callable[[Any, Patches], None]
-"""Takes a module that has just been imported."""
 
 
 def _forget_the_card(moe: Any, patches: Patches) -> None:
@@ -27,48 +22,19 @@ def _forget_the_card(moe: Any, patches: Patches) -> None:
         patches.callback(remembered.cache_clear)
 
 
-_ANYWHERE: dict[str, Adapter] = {"transformers.cache_utils": kv_cache.adapt}
-_ON_A_CARD: dict[str, Adapter] = {
+_ANYWHERE: dict[str, Callable[..., None]] = {"transformers.cache_utils": kv_cache.adapt}
+_ON_A_CARD: dict[str, Callable[..., None]] = {
     "bitsandbytes": bitsandbytes.adapt,
     "transformers.integrations.moe": _forget_the_card,
     "transformers.modeling_flash_attention_utils": flash_attention.adapt_kernels,
     "transformers.modeling_utils": flash_attention.adapt_models,
+    "transformers.quantizers.auto": quantizers.adapt_quantizers,
+    "transformers.trainer": quantizers.adapt_trainer,
 }
 
 
 def adapt_libraries(patches: Patches, *, on_card: bool) -> None:
-    """Until `patches` is closed."""
+    """Until `patches` is closed. bitsandbytes is imported with no card in sight, or it would load its own kernels."""
     adapters, own = _ANYWHERE | (_ON_A_CARD if on_card else {}), patches.enter_context(Patches())
-    for name, adapt in adapters.items():
-        if name in sys.modules:
-            adapt(sys.modules[name], own)
-    watch = _ImportWatch({name: adapt for name, adapt in adapters.items() if name not in sys.modules}, own)
-    sys.meta_path.insert(0, watch)
-    patches.callback(sys.meta_path.remove, watch)
-
-
-class _ImportWatch:
-    """A finder that leaves the finding to the others, and adapts a module once its code has run."""
-
-    def __init__(self, adapters: Mapping[str, Adapter], patches: Patches) -> None:
-        self.adapters, self.patches = adapters, patches
-        self._finding: set[str] = set()
-
-    def find_spec(self, name: str, _path: Sequence[str] | None, _target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self.adapters or name in self._finding:
-            return None
-        self._finding.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding.remove(name)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                with without_modes():  # It must not find a card, or it would load its own kernels.
-                    execute(module)
-                self.adapters[name](module, self.patches)
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
+    actions = {name: partial(adapt, patches=own) for name, adapt in adapters.items()}
+    patches.callback(sys.meta_path.remove, when_imported(actions, untraced={"bitsandbytes"}))

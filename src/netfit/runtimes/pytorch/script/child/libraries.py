@@ -7,8 +7,8 @@ from typing import Any
 from unittest import mock
 
 from netfit.runtimes.pytorch.pretend import PretendDevice
+from netfit.runtimes.pytorch.pretend.imports import when_imported
 from netfit.runtimes.pytorch.pretend.patches import Patches
-from netfit.runtimes.pytorch.script.child.imports import when_imported
 from netfit.runtimes.pytorch.script.child.loops import Loops
 from netfit.runtimes.pytorch.script.child.pretrained import Pretrained
 from netfit.runtimes.pytorch.script.child.trainers import cut_generation, cut_lightning, cut_transformers

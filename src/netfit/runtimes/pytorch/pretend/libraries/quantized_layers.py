@@ -26,6 +26,8 @@ from netfit.runtimes.pytorch.pretend.libraries import bitsandbytes_kernels as ke
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 
 BITSANDBYTES = ("nf4", "int8")
+LEAST_CAPABILITY = {"fp8": (8, 9), "mxfp4": (7, 5)}
+"""On an older card, or the CPU, transformers expands these weights as it loads them (`validate_environment`)."""
 
 _NESTED_BLOCK = 256
 _OUTLIER_THRESHOLD = 6.0
@@ -41,21 +43,37 @@ class Packing(NamedTuple):
 
 
 def quantize(model: Any, scheme: Quantization) -> None:
-    """Replace the layers that transformers would: all the linear ones, but for the head and what the scheme skips."""
+    for name, stack, shape in list(to_quantize(model, scheme)):
+        module = model.get_submodule(name)
+        if stack:
+            _quantize_stack(module, stack, scheme)
+        else:
+            model.set_submodule(name, QuantizedLinear(Packing(scheme, shape, module.weight.dtype), module.bias))
+
+
+def to_quantize(model: Any, scheme: Quantization) -> Iterator[tuple[str, str | None, torch.Size]]:
+    """The linear layers, but for the head and what the scheme skips, as transformers picks them; and the experts.
+
+    Each is a module's name, the name of its stack of experts if it is one, and the weights' shape, outputs first.
+    """
     from transformers.pytorch_utils import Conv1D
     from transformers.quantizers.base import get_keys_to_not_convert
 
     skipped = [*get_keys_to_not_convert(model), *(model._keep_in_fp32_modules or ()), *scheme.skipped]
     if scheme.method in ("gptq", "awq"):  # Their tools work through the decoder's blocks alone, and spare its routers.
         skipped += [f"*{word}*" for word in ("vision", "visual", "projector", "audio")] + ["gate"]
-    for name, module in list(model.named_modules()):
-        if any(fnmatchcase(f".{name}.", f"*.{each}.*") for each in skipped):
-            continue
-        if type(module) in (nn.Linear, Conv1D) and scheme.method != "mxfp4":
-            shape = module.weight.shape[:: -1 if type(module) is Conv1D else 1]
-            model.set_submodule(name, QuantizedLinear(Packing(scheme, shape, module.weight.dtype), module.bias))
-        for stack in stacked_experts(module) if scheme.experts else ():
-            _quantize_stack(module, stack, scheme)
+    for name, module in model.named_modules():
+        is_linear = type(module) in (nn.Linear, Conv1D) and scheme.method != "mxfp4"
+        stacks = stacked_experts(module) if scheme.experts else []
+        if (is_linear or stacks) and not any(fnmatchcase(f".{name}.", f"*.{each}.*") for each in skipped):
+            yield from ((name, stack, module.get_parameter(stack).shape) for stack in stacks)
+            if is_linear:
+                yield name, None, module.weight.shape[:: -1 if type(module) is Conv1D else 1]
+
+
+def packed_bytes(scheme: Quantization, shape: torch.Size) -> int:
+    """Of some weights with their scales."""
+    return math.ceil(shape.numel() * scheme.bits / 8) + sum(_scale_bytes(scheme, shape).values())
 
 
 def stacked_experts(module: nn.Module) -> list[str]:
@@ -66,7 +84,7 @@ def stacked_experts(module: nn.Module) -> list[str]:
 
 def _packed(packing: Packing, owner: nn.Module) -> nn.Parameter:
     """The packed weights. Their scales become buffers of `owner`."""
-    for name, size in _scale_bytes(packing).items():
+    for name, size in _scale_bytes(packing.scheme, packing.shape).items():
         owner.register_buffer(name, torch.empty(size, dtype=torch.uint8, device=META))
     size = math.ceil(packing.shape.numel() * packing.scheme.bits / 8)
     weight = nn.Parameter(torch.empty(size, 1, dtype=torch.uint8, device=META), requires_grad=False)
@@ -74,10 +92,10 @@ def _packed(packing: Packing, owner: nn.Module) -> nn.Parameter:
     return weight
 
 
-def _scale_bytes(packing: Packing) -> dict[str, int]:
-    scheme, (*stack, rows, columns) = packing.scheme, packing.shape
+def _scale_bytes(scheme: Quantization, shape: torch.Size) -> dict[str, int]:
+    *stack, rows, columns = shape
     if scheme.method == "nf4":
-        blocks = math.ceil(packing.shape.numel() / scheme.group)
+        blocks = math.ceil(shape.numel() / scheme.group)
         nested = {"nested_absmax": 4 * math.ceil(blocks / _NESTED_BLOCK), "nested_code": 4 * 256, "offset": 4}
         return {"absmax": blocks, "code": 4 * 16, **nested} if scheme.double else {"absmax": 4 * blocks, "code": 4 * 16}
     matrices = math.prod(stack)
@@ -121,7 +139,7 @@ def _multiply(source: Tensor, layer: QuantizedLinear) -> Tensor:
     scheme, shape, _ = layer.packing
     if scheme.method == "nf4":
         nested = layer.get_buffer("absmax") if scheme.double else None
-        return kernels.gemm_4bit(source, layer.weight, shape, bias=layer.bias, absmax_8bit=nested)
+        return kernels.gemm_4bit(source, layer.weight, shape, absmax_8bit=nested)
     if scheme.method == "int8":
         rows = source.reshape(-1, shape[1])
         rounded, _scales, _ = kernels.int8_vectorwise_quant(rows.to(torch.float16), _OUTLIER_THRESHOLD)
@@ -131,7 +149,7 @@ def _multiply(source: Tensor, layer: QuantizedLinear) -> Tensor:
         _rounded = torch.empty_like(source, dtype=torch.uint8)
         _scales = source.new_empty(*source.shape[:-1], groups, dtype=torch.float32)
         return source.new_empty(*source.shape[:-1], shape[0])
-    return functional.linear(source, kernels.unpacked(source, shape, source.dtype, optional=True), layer.bias)
+    return functional.linear(source, kernels.unpacked(source, shape, source.dtype, optional=True))
 
 
 def _unpack(packed: Tensor, packing: Packing) -> Tensor:
