@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from netfit.formats.pytorch import Network, detectors
 from netfit.runtimes.pytorch.allocator_knob import allocator_lines
-from netfit.runtimes.pytorch.language.instructions import language_lines
+from netfit.runtimes.pytorch.language.instructions import language_lines, trainer_comments
 from netfit.runtimes.pytorch.loop import DTYPES, OPTIMIZERS, optimizer_keywords
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.parallel.settings import parallel_lines
@@ -21,7 +21,7 @@ def instructions(network: Network, before: PyTorchSettings, after: PyTorchSettin
     if (lines := language_lines(network, before, after)) is not None:
         return [*first, *lines, *sharding]
     loop = _training_step(network, before, after) if after.training else _inference(before, after)
-    return [*first, *sharding, *_setup(before, after), *loop]
+    return [*first, *sharding, *_setup(before, after), *loop, *trainer_comments(network, before, after)]
 
 
 def _setup(before: PyTorchSettings, after: PyTorchSettings) -> Iterator[str]:

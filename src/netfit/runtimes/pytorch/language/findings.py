@@ -31,9 +31,11 @@ def with_language_findings(
     if not isinstance(network, HuggingFace):
         return list(found)
     fullest = timeline.live_at(fullest_moment(timeline))
-    own = _generation(settings, fullest, timeline) if settings.mode == "generate" else ()
-    own = [*own, *_logits(network, settings, recording, fullest)]
-    own = [finding for finding in own if is_notable(finding, timeline)]
+    is_generation = settings.mode == "generate"
+    every = (
+        _generation(settings, fullest, timeline) if is_generation else _logits(network, settings, recording, fullest)
+    )
+    own = [finding for finding in every if is_notable(finding, timeline)]
     replaced = {name for finding in own for name in finding.replaces}
     return [*own, *(finding for finding in found if finding.id not in replaced)]
 
@@ -46,7 +48,7 @@ def _logits(
     head = template.get_output_embeddings()
     name = next((name for name, each in template.named_modules() if each is head), None)
     shape = next((visit.shape for visit in recording.visits if visit.name == name), None)
-    if settings.mode == "generate" or not shape:
+    if not shape:
         return
     outer = (name, type(template).__name__)
     owners = {None, *(index for index, layer in enumerate(recording.layers) if layer.name in outer)}

@@ -18,13 +18,12 @@ _TRAINERS_NAMES = {"adam": "adamw_torch", "adamw": "adamw_torch", "adafactor": "
 
 
 def language_lines(network: Network, before: PyTorchSettings, after: PyTorchSettings) -> list[str] | None:
-    """None where the general lines serve: for any other model, or for a loop that `Trainer` does not have."""
+    """None where the general lines serve: for any other model, and where only the loop of a training changes."""
     options = after.options
-    if not isinstance(network, HuggingFace) or options.step is not None:
+    if not _is_language_model(network, after) or (after.training and _recipe(before) == _recipe(after)):
         return None
-    template: Any = network.template(options.num_classes)
-    if not template.can_generate():
-        return None
+    assert isinstance(network, HuggingFace)
+    template = network.template(options.num_classes)
     lines = [*_loading(network, template, before, after), *_adapters(template, before, after)]
     if before.input != after.input and isinstance(after.input, tuple):
         lines.append(f"max_length = {after.input[-1]}  # cut each sample to this many tokens")
@@ -37,6 +36,30 @@ def language_lines(network: Network, before: PyTorchSettings, after: PyTorchSett
     if before.options.new_tokens != options.new_tokens:
         lines.append(f"output = model.generate(**inputs, max_new_tokens={options.new_tokens})")
     return lines
+
+
+def trainer_comments(network: Network, before: PyTorchSettings, after: PyTorchSettings) -> list[str]:
+    """What stands for the general lines in a program that uses `Trainer`."""
+    if not (after.training and _is_language_model(network, after)) or _arguments(before) == _arguments(after):
+        return []
+    return [f"# {line}" for line in _call("With Trainer: TrainingArguments(", _arguments(after))]
+
+
+def _is_language_model(network: Network, settings: PyTorchSettings) -> bool:
+    template: Any = network.template(settings.options.num_classes)
+    return isinstance(network, HuggingFace) and settings.options.step is None and template.can_generate()
+
+
+def _recipe(settings: PyTorchSettings) -> tuple[object, ...]:
+    options = settings.options
+    return (
+        settings.optimizer,
+        options.checkpoint,
+        options.attention,
+        options.lora,
+        options.quantize,
+        options.double_quant,
+    )
 
 
 def _call(start: str, arguments: Mapping[str, object], end: str = ")") -> list[str]:
@@ -78,22 +101,23 @@ def _adapters(template: Any, before: PyTorchSettings, after: PyTorchSettings) ->
         yield from _call("model = get_peft_model(model, LoraConfig(", arguments, "))")
 
 
-def _training(before: PyTorchSettings, after: PyTorchSettings) -> Iterator[str]:
-    def trained(settings: PyTorchSettings) -> dict[str, object]:
-        options, optimizer = settings.options, _TRAINERS_NAMES.get(str(settings.optimizer), settings.optimizer)
-        if optimizer == "adamw_torch" and options.fused:
-            optimizer += "_fused"
-        return {
-            "per_device_train_batch_size": settings.batch,
-            "gradient_accumulation_steps": options.passes if options.passes > 1 else None,
-            "gradient_checkpointing": options.checkpoint == EVERY_BLOCK or None,
-            "optim": None if optimizer in (None, "none", "adamw8bit") else json.dumps(optimizer),
-            "fp16" if settings.device.is_gpu else "bf16": settings.precision == "amp" or None,
-        }
+def _arguments(settings: PyTorchSettings) -> dict[str, object]:
+    options, optimizer = settings.options, _TRAINERS_NAMES.get(str(settings.optimizer), settings.optimizer)
+    if optimizer == "adamw_torch" and options.fused:
+        optimizer += "_fused"
+    return {
+        "per_device_train_batch_size": settings.batch,
+        "gradient_accumulation_steps": options.passes if options.passes > 1 else None,
+        "gradient_checkpointing": options.checkpoint == EVERY_BLOCK or None,
+        "optim": None if optimizer in (None, "none", "adamw8bit") else json.dumps(optimizer),
+        "fp16" if settings.device.is_gpu else "bf16": settings.precision == "amp" or None,
+    }
 
-    if (before.optimizer, trained(before)) != (after.optimizer, trained(after)):
+
+def _training(before: PyTorchSettings, after: PyTorchSettings) -> Iterator[str]:
+    if (before.optimizer, _arguments(before)) != (after.optimizer, _arguments(after)):
         yield "from transformers import TrainingArguments"
-        yield from _call("args = TrainingArguments(", trained(after))
+        yield from _call("args = TrainingArguments(", _arguments(after))
     if after.optimizer == "adamw8bit" != before.optimizer:
         yield "from bitsandbytes.optim import AdamW8bit"
         yield "optimizer = AdamW8bit([p for p in model.parameters() if p.requires_grad], lr=args.learning_rate)"

@@ -31,7 +31,7 @@ from netfit.shapes import Shape
 _RANK = 16
 _FORWARD_SHARE = 1 / 3
 """Of a step's time."""
-_FLOWING = (Category.ACTIVATIONS, Category.GRADIENTS)
+_FLOWING: tuple[Category | Role, ...] = (Category.ACTIVATIONS, Category.GRADIENTS)
 
 
 def language_knobs(network: Network, settings: PyTorchSettings, recording: Recording) -> list[Knob]:
@@ -122,7 +122,7 @@ def every_block_knob(network: Network, settings: PyTorchSettings, recording: Rec
     # The peak comes at the loss, or in one block, with gradients for about half of what that has recomputed.
     left = min((inputs + max(total - saved, 1.5 * saved / max(len(blocks), 1))) / total, 1)
     cost, leaves = "slower: the forward pass runs twice", dict.fromkeys(_FLOWING, left)
-    step = Step("all", {"checkpoint": EVERY_BLOCK}, Harm.TIME, cost, _FORWARD_SHARE, {**leaves})
+    step = Step("all", {"checkpoint": EVERY_BLOCK}, Harm.TIME, cost, _FORWARD_SHARE, leaves)
     return Knob("checkpoint", "none", [step], ordered=True)
 
 
