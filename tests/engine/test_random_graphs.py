@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.engine.graphs import KERNELS, RandomGraph, check, least_budget, noise
+from tests.engine.graphs import KERNELS, Net, RandomGraph, check, least_budget, noise
 
 ALGORITHMS = ["winograd-stored", "winograd", "im2col", "direct"]
 
@@ -22,6 +22,29 @@ def test_every_algorithm_whole_and_in_bands(tmp_path, kernels, algorithm, band):
         chains += len(plan["chains"])
     assert algorithm in used
     assert bool(chains) == bool(band)
+
+
+@pytest.mark.parametrize("kernels", KERNELS[:1])
+@pytest.mark.parametrize("band", [0, 1, 4])
+def test_packed_filters(tmp_path, kernels, band):
+    for index in range(8):
+        graph, options = RandomGraph(500 + 10 * band + index), {"algorithm": "packed", "band": band}
+        check(graph.save(tmp_path), noise(*graph.shape), options=options)
+    net = Net([2, 40, 9, 13 + band])
+    wide = net.op("LeakyRelu", net.batch_norm(net.conv("x", 40, 123, (1, 1), strides=[2, 2]), 123))
+    path = net.save(tmp_path, net.op("Relu", net.op("Add", net.conv(wide, 123, 123), wide)))
+    assert check(path, noise(2, 40, 9, 13 + band), options=options).to_dict()["algorithms"] == {"packed": 2}
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("width", [3, 6, 7, 8, 14, 17])
+def test_depthwise_windows_of_three(tmp_path, stride, width):
+    net, shape = Net([2, 16, 7, width]), (2, 16, 7, width)
+    x = net.op("Neg", "x")
+    made = (net.conv(x, 16, 16, group=16, strides=[stride] * 2, pads=[a, a, b, b]) for a in range(3) for b in range(3))
+    path = net.save(tmp_path, *(net.op("Relu", net.batch_norm(each, 16)) for each in made))
+    for band in (0, 2):
+        check(path, noise(*shape), options={"band": band})
 
 
 def check_mixed_plan(folder, kernels, seed):

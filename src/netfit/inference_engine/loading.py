@@ -12,7 +12,7 @@ from netfit.inference_engine.kernels.arrays import Values
 from netfit.inference_engine.kernels.context import Context
 from netfit.inference_engine.kernels.convolution import FILTER_TRANSFORM
 from netfit.inference_engine.kernels.views import channels_first
-from netfit.inference_engine.planning.weight_layouts import WeightLayout, WeightOrder
+from netfit.inference_engine.planning.weight_layouts import PANEL, WeightLayout, WeightOrder
 
 _HALF_LIMIT = float(np.finfo(np.float16).max)
 
@@ -44,6 +44,18 @@ def load(layout: WeightLayout, target: Values, context: Context, rows: range | N
     context.pool.each(move, wanted[:: layout.piece_rows])
 
 
+def _store_panels(layout: WeightLayout, target: Array, rows: slice, piece: Array) -> None:
+    """`rows` are the filters that `piece` has, or its channels if those come first in the file."""
+    filters, taps, channels = layout.shape
+    first, stop = (rows.start, rows.stop) if layout.filters_first else (0, filters)
+    for start in range(first - first % PANEL, stop, PANEL):
+        panel, low, high = target[start : start + PANEL].reshape(taps, channels, -1), max(start, first), start + PANEL
+        if layout.filters_first:
+            panel[..., low - start : stop - start] = piece[low - first : high - first].T
+        else:
+            panel[0, rows] = piece[:, low:high, 0]
+
+
 def _store(layout: WeightLayout, target: Values, start: int, piece: Array, context: Context) -> None:
     """`piece` has the file's axes, and begins at `start` along the first."""
     rows, place = slice(start, start + len(piece)), context.arrays.from_host
@@ -56,6 +68,8 @@ def _store(layout: WeightLayout, target: Values, start: int, piece: Array, conte
         target[:, rows] = place(piece[:, 0].T)
     elif layout.weight_order is WeightOrder.WINOGRAD:
         target[:, rows] = place((FILTER_TRANSFORM @ piece.reshape(-1, 9).T).reshape(36, len(piece), -1))
+    elif layout.weight_order is WeightOrder.PANELS:
+        _store_panels(layout, target, rows, piece)
     elif layout.filters_first:
         target[rows] = place(piece.swapaxes(1, 2))
     else:

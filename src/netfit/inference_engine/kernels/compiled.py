@@ -29,9 +29,15 @@ from netfit.inference_engine.planning.request import Algorithm
 
 _Count, _Pointer = ctypes.c_int64, ctypes.c_void_p
 
-_KINDS = {Algorithm.WINOGRAD: 0, Algorithm.WINOGRAD_STORED: 0, Algorithm.IM2COL: 1, Algorithm.DIRECT: 2}
-_DEPTHWISE, _MAXIMUM, _AVERAGE, _LAYER_NORM, _RMS_NORM, _SOFTMAX = range(3, 9)
-_ACTIVATIONS, _ATTENTION = {"Gelu": 9, "GeluTanh": 10, "Swish": 11, "Sigmoid": 12}, 13
+_KINDS = {
+    Algorithm.WINOGRAD: 0,
+    Algorithm.WINOGRAD_STORED: 0,
+    Algorithm.IM2COL: 1,
+    Algorithm.DIRECT: 2,
+    Algorithm.PACKED: 3,
+}
+_DEPTHWISE, _MAXIMUM, _AVERAGE, _LAYER_NORM, _RMS_NORM, _SOFTMAX = range(4, 10)
+_ACTIVATIONS, _ATTENTION = {"Gelu": 10, "GeluTanh": 11, "Swish": 12, "Sigmoid": 13}, 14
 _WINDOW_BLOCK = 1 << 14
 """Values of a pooled result in one thread's block."""
 

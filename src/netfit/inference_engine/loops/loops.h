@@ -1,7 +1,7 @@
 /* What the compiled loops share: eight-lane vectors, the description of a job, and the last step of every kernel.
  *
- * The loops move and transform data; every matrix product goes to the BLAS that NumPy has loaded. They allocate
- * nothing. kernels/compiled.py mirrors the structures here, and kernels/ has the same arithmetic on arrays.
+ * Matrix products, but for those in panels.c, go to the BLAS that NumPy has loaded. The loops allocate nothing.
+ * kernels/compiled.py mirrors the structures here, and kernels/ has the same arithmetic on arrays.
  */
 #ifndef NETFIT_LOOPS_H
 #define NETFIT_LOOPS_H
@@ -18,6 +18,7 @@
 #define INLINE static inline __attribute__((always_inline)) LOOP
 
 #define LANES 8
+#define PANEL 16          /* filters; as in planning/weight_layouts.py */
 #define MOST_CHANNELS 512 /* in one block; planning/methods.py keeps to it */
 
 typedef int64_t count;
@@ -69,7 +70,7 @@ typedef struct {
 } Attention;
 
 enum {
-    WINOGRAD, IM2COL, DIRECT,                                       /* by blocks of filters */
+    WINOGRAD, IM2COL, DIRECT, PACKED,                               /* by blocks of filters */
     DEPTHWISE, MAXIMUM, AVERAGE,                                    /* windows.c */
     LAYER_NORM, RMS_NORM, SOFTMAX, GELU, GELU_TANH, SWISH, SIGMOID, /* pixels.c */
     ATTENTION
@@ -82,7 +83,7 @@ typedef struct {
     Epilogue epilogue;
     count kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left, pad_bottom, pad_right;
     count groups, transposed, count_padding;
-    const void *weights; /* [filter][tap][channel]; [36][filter][channel] if stored; [tap][channel] if depthwise */
+    const void *weights; /* [filter][tap][channel]; [36][filter][channel] if stored; [tap][channel] if depthwise; or panels */
     count half, stored;
     count top, bottom, first_filter, filters;
     count block_units, block_filters, block_channels;
@@ -97,6 +98,12 @@ typedef struct {
     count first_channel, channels; /* of the source, for the filters' group */
 } WorkItem;
 
+/* One pixel of a result: its column of the source, and where its first channel and its residual's lie. */
+typedef struct {
+    const float *source, *residual;
+    float *target;
+} Pixel;
+
 /* c[m][n] = (add ? c : 0) + a[m][k] . b[n][k] */
 void multiply(count m, count n, count k, const float *a, count lda, const float *b, count ldb, float *c, int add);
 
@@ -109,6 +116,8 @@ count winograd_units(const Job *job);
 count direct_units(const Job *job);
 LOOP void run_winograd(const Job *job, WorkItem block, float *scratch);
 LOOP void run_im2col(const Job *job, WorkItem block, float *scratch);
+LOOP void run_packed(const Job *job, WorkItem block, float *scratch);
+LOOP void multiply_panels(const Job *job, WorkItem block, const Pixel *pixels, count n);
 LOOP void run_direct(const Job *job, WorkItem block, float *scratch);
 LOOP void run_window(const Job *job, count first_row, count rows);
 LOOP void run_pixels(const Job *job, count first_row, count rows);

@@ -91,13 +91,43 @@ LOOP static void multiply_source(const Job *job, WorkItem block, float *sums, fl
     }
 }
 
+static int is_one_tap(const Job *job) {
+    return job->kernel_y * job->kernel_x == 1 && !(job->pad_top | job->pad_left | job->pad_bottom | job->pad_right);
+}
+
+#define MOST_PIXELS 96 /* PACKED_PIXELS in planning/methods.py */
+
+/* As im2col, but so few pixels at a time that their columns are still in the cache when they are multiplied. */
+LOOP void run_packed(const Job *job, WorkItem block, float *columns) {
+    count pitch = job->kernel_y * job->kernel_x * block.channels + LANES, parts = divide_up(block.units, MOST_PIXELS);
+    count step = least(divide_up(divide_up(block.units, parts), 6) * 6, job->block_units);
+    Pixel pixels[MOST_PIXELS];
+    for (count start = 0; start < block.units; start += step) {
+        count n = least(step, block.units - start);
+        for (count done = 0; done < n;) {
+            Run run = run_at(job, block, start + done);
+            run.pixels = least(run.pixels, n - done);
+            Pixel pixel = {columns + done * pitch, residual_at(&job->epilogue, run.sample, run.y, run.x),
+                           row_at(&job->target, run.sample, run.y) + run.x * job->target.pitch};
+            count apart = is_one_tap(job) ? job->stride_x * job->source.pitch : pitch;
+            if (is_one_tap(job)) pixel.source = row_at(&job->source, run.sample, run.y * job->stride_y) + run.x * apart;
+            else gather(job, block, run, columns + done * pitch);
+            for (count i = 0; i < run.pixels; i++) {
+                pixels[done++] = pixel;
+                pixel.source += apart, pixel.target += job->target.pitch;
+                if (pixel.residual) pixel.residual += job->epilogue.residual.pitch;
+            }
+        }
+        multiply_panels(job, block, pixels, n);
+    }
+}
+
 LOOP void run_im2col(const Job *job, WorkItem block, float *scratch) {
     count depth = job->kernel_y * job->kernel_x * block.channels;
     float *sums = scratch, *panel = sums + block.units * block.filters;
     float *columns = panel + (job->half ? block.filters * job->block_channels : 0);
     Run run;
-    if (depth == block.channels && job->stride_y == 1 && job->stride_x == 1 &&
-        !(job->pad_top | job->pad_left | job->pad_bottom | job->pad_right)) {
+    if (is_one_tap(job) && job->stride_y == 1 && job->stride_x == 1) {
         multiply_source(job, block, sums, panel);
     } else {
         for (count done = 0; done < block.units; done += run.pixels)

@@ -56,7 +56,7 @@ static count units(const Job *job) {
     if (job->kind == ATTENTION) return attention_units(job->attention);
     if (job->kind == WINOGRAD) return winograd_units(job);
     if (job->kind == DIRECT) return direct_units(job);
-    return job->kind == IM2COL ? rows * job->target.width : rows;
+    return job->kind == IM2COL || job->kind == PACKED ? rows * job->target.width : rows;
 }
 
 static count unit_blocks(const Job *job) {
@@ -82,7 +82,8 @@ static void run_block(const Job *job, count index, float *scratch) {
     block.filters = least(job->block_filters, filters - first);
     block.channels = job->source.channels / job->groups;
     block.first_channel = group * block.channels;
-    (job->kind == WINOGRAD ? run_winograd : job->kind == IM2COL ? run_im2col : run_direct)(job, block, scratch);
+    if (job->kind == PACKED) run_packed(job, block, scratch);
+    else (job->kind == WINOGRAD ? run_winograd : job->kind == IM2COL ? run_im2col : run_direct)(job, block, scratch);
 }
 
 /* Run one block if any is unclaimed. The job cannot change between a claim and its end. */

@@ -14,7 +14,7 @@ from netfit.inference_engine.planning.methods import SCRATCH_BYTES, ConvMethod, 
 from netfit.inference_engine.planning.plan import ExecutionPlan, PlanBytes, Stage, StreamSlot
 from netfit.inference_engine.planning.request import Algorithm, PlanRequest
 from netfit.inference_engine.planning.storage import Storage, Storages
-from netfit.inference_engine.planning.weight_layouts import WeightLayout, weight_layouts
+from netfit.inference_engine.planning.weight_layouts import WeightLayout, WeightOrder, weight_layouts
 from netfit.memory.packing import ALIGNMENT, ArenaBuffer, pack
 from netfit.units import round_up
 
@@ -70,13 +70,13 @@ class PlanBuilder:
         return PlanBytes(weights, 0, 0, kernels + passing, outputs, overhead + host), 0
 
     def method(
-        self, position: int, rows: int, filters: int, limit: float, *, stored: bool = False
+        self, position: int, rows: int, filters: int, limit: float, *, stored: bool = False, streamed: bool = False
     ) -> ConvMethod | None:
         """For `rows` rows and `filters` filters at a time; None for an operator that has no choice of method."""
         op = self.operators[position]
         if not isinstance(op, Convolution) or op.depthwise:
             return None
-        return self._methods(ConvProblem.of(op, rows, filters), limit=limit, stored=stored)
+        return self._methods(ConvProblem.of(op, rows, filters), limit=limit, stored=stored, streamed=streamed)
 
     def seconds(self, position: int, rows: int, method: ConvMethod | None) -> float:
         """For all of an operator's rows, `rows` at a time."""
@@ -104,12 +104,15 @@ class PlanBuilder:
                     )
             channels = self.operators[position].primary.extent.channels
             filters = held[position][1].shape[0] if isinstance(self.operators[position], Convolution) else channels
-            method = self.method(position, rows, filters, choices.workspace, stored=position in choices.stored)
+            stored, streamed = position in choices.stored, StreamSlot(position, 1) in slots
+            method = self.method(position, rows, filters, choices.workspace, stored=stored, streamed=streamed)
             seconds += self.seconds(position, rows, method) * (channels / filters if method else 1)
             if method:
                 methods[position] = method
                 if method.algorithm is Algorithm.WINOGRAD_STORED:
                     held[position][1] = held[position][1].transformed()
+                elif method.algorithm is Algorithm.PACKED:
+                    held[position][1] = held[position][1]._replace(weight_order=WeightOrder.PANELS)
         buffers = self._buffers(stages, rings) | slots
         return self._plan(stages, rings, buffers, held, methods, seconds)
 

@@ -19,6 +19,12 @@ def product(rows: int, columns: int, depth: int) -> float:
     return _NANO * (rows * columns * (depth / 47 + 0.15) + depth * (0.3 * columns + 0.2 * rows) + 400)
 
 
+def packed_product(rows: int, columns: int, depth: int, passes: int) -> float:
+    """The arithmetic, the source's way into the cache, and the weights' way in each of several passes over them."""
+    again = 0 if columns * depth <= _CACHED_FLOATS else 0.05 * (passes - 1)
+    return _NANO * (rows * columns * (depth / 47 + 0.05) + depth * (0.05 * rows + (0.15 + again) * columns) + 100)
+
+
 def paired_products(flops_per_row: float, rows: int, workers: int) -> float:
     """One call for rows of attention or of a batched product, which packs the other factors anew for every few."""
     return _NANO * flops_per_row / 2 * (rows / 47 + 0.3 * -(-rows // 96)) / workers

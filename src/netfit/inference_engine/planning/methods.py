@@ -11,9 +11,14 @@ from netfit.devices import Device, cudnn
 from netfit.inference_engine.graph.operators import Convolution, Window
 from netfit.inference_engine.planning import cost_model
 from netfit.inference_engine.planning.request import Algorithm, Kernels, PlanRequest
+from netfit.inference_engine.planning.weight_layouts import PANEL
+from netfit.units import round_up
 
 SCRATCH_BYTES = 256 << 10
 """What each thread has even with no workspace: room for the direct form's running sums."""
+
+PACKED_PIXELS = 96
+"""The most that loops/products.c gathers at a time for a packed product."""
 
 WINOGRAD = (Algorithm.WINOGRAD, Algorithm.WINOGRAD_STORED)
 
@@ -71,13 +76,18 @@ def rectangle(units: int, down: int, across: int) -> tuple[int, int]:
     return min(units // columns, down), columns
 
 
-def choose_method(problem: ConvProblem, request: PlanRequest, limit: float, *, stored: bool = False) -> ConvMethod:
-    """The fastest method whose workspace is within `limit`. Filters are kept transformed only if `stored`."""
+def choose_method(
+    problem: ConvProblem, request: PlanRequest, limit: float, *, stored: bool = False, streamed: bool = False
+) -> ConvMethod:
+    """The fastest method whose workspace is within `limit`. Filters are kept transformed only if `stored`.
+
+    Filters that are `streamed` are not worth packing.
+    """
     if problem.width == 1:  # The direct form would take a pixel at a time, and every thread has this much anyway.
         limit = max(limit, request.workers * SCRATCH_BYTES)
     fitting = [
         method
-        for algorithm in _algorithms(problem, request, stored)
+        for algorithm in _algorithms(problem, request, stored, streamed)
         for method in _frontier(problem, algorithm, request.kernels, request.workers, request.half, request.device)
         if method.workspace(request.workers) <= limit
     ]
@@ -85,11 +95,13 @@ def choose_method(problem: ConvProblem, request: PlanRequest, limit: float, *, s
     return min([method for method in fitting if method.algorithm in wanted] or fitting)
 
 
-def _algorithms(problem: ConvProblem, request: PlanRequest, stored: bool) -> Iterator[Algorithm]:
+def _algorithms(problem: ConvProblem, request: PlanRequest, stored: bool, streamed: bool) -> Iterator[Algorithm]:
     yield Algorithm.DIRECT
     if problem.transposed:
         return
     yield Algorithm.IM2COL
+    if request.kernels is Kernels.COMPILED and problem.groups == 1 and not (request.half or streamed):
+        yield Algorithm.PACKED
     if problem.window[:3] == ((3, 3), (1, 1), (1, 1)):
         yield Algorithm.WINOGRAD_STORED if stored else Algorithm.WINOGRAD
     if request.kernels is Kernels.TORCH:
@@ -130,7 +142,9 @@ class _BlockSizer(NamedTuple):
         total = down * across * (problem.samples if self.compiled else 1)
         limits = [16 << power for power in range(14 if self.device.is_gpu else 7)]
         units = _even_parts(total, limits) | _even_parts(divide_up(total, self.workers), limits[-3:])
-        filters = _even_parts(problem.filters, (32, 64, 128, 256, 512), 8)
+        filters = _even_parts(
+            problem.filters, (32, 64, 128, 256, 512), 4 * PANEL if algorithm is Algorithm.PACKED else 8
+        )
         if self.compiled and algorithm in WINOGRAD:
             channels = _even_parts(problem.channels, (64, 128, 256), 8)
         else:
@@ -139,7 +153,13 @@ class _BlockSizer(NamedTuple):
             shape = (1, size) if self.compiled else rectangle(size, down, across)
             strips = divide_up(down, shape[0]) * divide_up(across, shape[1]) * problem.samples
             blocks = divide_up(total, size) if self.compiled else strips
-            build = self._winograd if algorithm in WINOGRAD else self._gathered
+            build = (
+                self._winograd
+                if algorithm in WINOGRAD
+                else self._packed
+                if algorithm is Algorithm.PACKED
+                else self._gathered
+            )
             work, floats, library = build(algorithm, shape, *rest)
             yield self._method(algorithm, blocks, work, floats, size, *rest)._replace(library_bytes=library)
 
@@ -174,6 +194,16 @@ class _BlockSizer(NamedTuple):
         step = cost_model.winograd_step(tiles, filters, channels, floats, stored=stored, compiled=self.compiled)
         results = cost_model.moving(36 * tiles * filters, floats, compiled=self.compiled)
         return step * self.problem.channels / channels + results, floats, 0
+
+    def _packed(
+        self, _algorithm: Algorithm, shape: tuple[int, int], filters: int, _channels: int
+    ) -> tuple[float, int, int]:
+        """A window of one tap with no padding is read where it lies."""
+        pixels, depth, window = shape[1], self.problem.depth, self.problem.window
+        column = 0 if window.taps == 1 and not any(window.pad + window.pad_end) else depth + _LANES
+        floats, passes = min(pixels, PACKED_PIXELS) * column, divide_up(pixels, PACKED_PIXELS)
+        work = cost_model.packed_product(pixels, round_up(filters, _LANES), depth, passes)
+        return work + cost_model.moving(pixels * column, floats, compiled=True), floats, 0
 
     def _gathered(
         self, algorithm: Algorithm, shape: tuple[int, int], filters: int, channels: int

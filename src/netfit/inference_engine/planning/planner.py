@@ -183,9 +183,10 @@ class _Search:
         free = max(self.budget - plan.peak_bytes, 0) + plan.parts.workspace
         for position, rows, method in self._convolutions(candidate):
             whole = plan.graph.operators[position].primary.extent.channels
-            filters = plan.weight_layouts[position][1].shape[0] if StreamSlot(position, 1) in plan.buffers else whole
+            streamed = StreamSlot(position, 1) in plan.buffers
+            filters = plan.weight_layouts[position][1].shape[0] if streamed else whole
             wanted = candidate.builder.method(
-                position, rows, filters, math.inf, stored=position in candidate.choices.stored
+                position, rows, filters, math.inf, stored=position in candidate.choices.stored, streamed=streamed
             )
             size = wanted.workspace(self.request.workers) if wanted else 0
             if wanted and wanted != method and size > min(free, self.ceiling):

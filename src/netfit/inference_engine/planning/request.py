@@ -15,6 +15,8 @@ class Algorithm(StrEnum):
     WINOGRAD = "winograd"
     """F(4x4,3x3) with the filters transformed as they are used."""
     IM2COL = "im2col"
+    PACKED = "packed"
+    """As im2col, by the compiled loops' own product, with the filters kept in the order in which it reads them."""
     DIRECT = "direct"
     """Tap by tap on the source where it lies, with no workspace."""
     CUDNN = "cudnn"

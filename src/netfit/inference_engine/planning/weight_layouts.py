@@ -21,6 +21,9 @@ SMALL_BYTES = 4096
 PIECE_BYTES = 512 << 10
 """Of a file, read at a time."""
 
+PANEL = 16
+"""Filters in a panel; the last may have fewer."""
+
 _SLOT_BYTES = 5 << 20
 """A streamed layer with more filters than this is read and run a part at a time."""
 
@@ -28,6 +31,7 @@ _SLOT_BYTES = 5 << 20
 class WeightOrder(Enum):
     TENSOR = "as any tensor of its shape"
     FILTERS = "filter, tap, channel"
+    PANELS = "panel, tap, channel, filter of the panel"
     DEPTHWISE = "tap, filter"
     WINOGRAD = "point, filter, channel"
 

@@ -29,7 +29,7 @@ class EngineOptions(Options):
     storage: Literal["resident", "streamed"] | None = option(
         choice("resident", "streamed"), "Keep all weights, or read all from the file in every run."
     )
-    workspace: int | None = option(size, "The most workspace for convolutions; 0 leaves only the direct form.")
+    workspace: int | None = option(size, "The most workspace for convolutions; 0 leaves the forms that need none.")
     band: int | None = option(count(0), "Run the longest possible chains, this many rows at a time; 0 forbids bands.")
     slice: int | None = option(count(), "Samples to run at a time.")
     tolerance: float = option(number(0, 1), "The most error with which precision auto may choose fp16.", 0.005)
@@ -51,6 +51,8 @@ def with_defaults(settings: Settings[EngineOptions]) -> Settings[EngineOptions]:
         raise SettingError(f"threads: {threads} is past the limit of {_MOST_THREADS}")
     if options.algorithm == Algorithm.CUDNN and kernels is not Kernels.TORCH:
         raise SettingError("algorithm: cudnn runs through torch; add --device cuda")
+    if options.algorithm == Algorithm.PACKED and kernels is not Kernels.COMPILED:
+        raise SettingError("algorithm: packed runs only in the compiled loops; use im2col")
     if options.algorithm == Algorithm.WINOGRAD_STORED and (precision != "fp32" or options.storage == "streamed"):
         raise SettingError("algorithm: transformed filters are stored resident and in fp32 only; use winograd")
     return replace(settings, precision=precision, options=replace(options, threads=threads, kernels=kernels.value))
