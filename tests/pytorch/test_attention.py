@@ -12,7 +12,7 @@ import netfit
 from netfit.devices.lookup import find_device
 from netfit.runtimes.pytorch.kernels.call import KernelTarget
 from netfit.runtimes.pytorch.kernels.sdpa import CUDNN, EFFICIENT, FLASH, MATH, Attention, choose_backend
-from tests.pytorch.networks import Calls, sizes
+from tests.pytorch.networks import Calls, estimated_peak, real_peak, sizes
 
 
 def heads(count, width=64, length=32, dtype=torch.float16, device="meta"):
@@ -87,3 +87,54 @@ def test_grouped_keys_and_values_get_a_gradient_for_each_query_head(card, kernel
     answer = netfit.estimate(model, mode="train", device=card, precision="fp16", input=(8, 100, 64))
     assert sizes(answer, f"scaled_dot_product_{kernel}_attention output")[0] == 8 * 100 * 64 * 2
     assert sizes(answer, "key and value gradients by query head")[:2] == [8 * 100 * 64 * 2] * 2
+
+
+def causal(x):
+    return torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
+
+
+def padding(x, left=0):
+    return (torch.arange(x.shape[1], device=x.device) < left).expand(x.shape[:2])
+
+
+def attending(masks, heads=4, **keywords):
+    layer = nn.MultiheadAttention(64, heads, batch_first=True)
+    return Calls(lambda self, x: self.layer(x, x, x, **masks(x), **keywords)[0], layer=layer)
+
+
+def encoding(masks, nested=True, **keywords):
+    layer = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(64, 4, 1024, batch_first=True, **keywords), 2, None, nested
+    )
+    return Calls(lambda self, x: self.layer(x, **masks(x)), layer=layer)
+
+
+IN_EVAL = {
+    "no mask": attending(lambda _: {}),
+    "no weights": attending(lambda _: {}, need_weights=False),
+    "causal": attending(lambda x: {"attn_mask": causal(x)}, need_weights=False),
+    "padding": attending(lambda x: {"key_padding_mask": padding(x)}),
+    "both": attending(lambda x: {"attn_mask": causal(x), "key_padding_mask": padding(x)}, need_weights=False),
+    "float mask": attending(lambda x: {"attn_mask": causal(x).float()}, need_weights=False),
+    "one head": attending(lambda x: {"attn_mask": causal(x)}, heads=1, need_weights=False),
+    "encoder": encoding(lambda _: {}),
+    "causal encoder": encoding(lambda x: {"mask": causal(x)}, nested=False, norm_first=True),
+    "padded encoder": encoding(lambda x: {"src_key_padding_mask": padding(x)}),
+    "encoder padded on the left": encoding(lambda x: {"src_key_padding_mask": padding(x, 3)}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("name", IN_EVAL)
+@pytest.mark.parametrize("length", [64, 512])
+def test_attention_in_eval_takes_what_a_real_run_does(name, length):
+    settings = {"batch": 8, "input": (length, 64)}
+    assert estimated_peak(IN_EVAL[name], **settings) == pytest.approx(real_peak(IN_EVAL[name], **settings), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "builds"), [("encoder", 0), ("padded encoder", 0), ("causal encoder", 1), ("causal", 1)]
+)
+def test_in_eval_a_gpu_builds_the_scores_only_under_a_mask(name, builds):
+    answer = netfit.estimate(IN_EVAL[name], device="a100-80gb", batch=2, input=(512, 64))
+    assert set(sizes(answer, "attention matrix")) == ({2 * 4 * 512 * 512 * 4} if builds else set())

@@ -97,7 +97,9 @@ def encoder():
 
 def test_an_encoder_takes_a_padding_mask_in_inference():
     example = {"src": torch.ones(2, 9, 16), "src_key_padding_mask": torch.zeros(2, 9, dtype=torch.bool)}
-    assert sizes(netfit.estimate(encoder(), options={"example": example}), "relu output") == [2 * 9 * 32 * 4] * 2
+    answer = netfit.estimate(encoder(), options={"example": example})
+    assert 2 * 9 * 32 * 4 in sizes(answer, "addmm output")
+    assert "taken to have none" in answer.warnings[0]
 
 
 def test_pytorchs_own_tests_of_a_tensor_need_no_option():

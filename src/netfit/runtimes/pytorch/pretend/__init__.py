@@ -5,6 +5,7 @@ A driver is what runs inside: the built-in loop, or a user's script. None of thi
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -21,6 +22,7 @@ from netfit.runtimes.pytorch.pretend.cuda import PretendCard, hide_cards
 from netfit.runtimes.pytorch.pretend.libraries import adapt_libraries
 from netfit.runtimes.pytorch.pretend.patches import Patches
 from netfit.runtimes.pytorch.pretend.tensors import TracedTensors
+from netfit.runtimes.pytorch.tracing import fast_path
 from netfit.runtimes.pytorch.tracing.choices import choosing_for, clear_autocast_cache
 from netfit.runtimes.pytorch.tracing.placement import DEVICES
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
@@ -66,14 +68,16 @@ class PretendDevice:
         trace.pool, trace.events = new, [EmptyCache(new) if type(e) is EmptyCache else e for e in trace.events]
 
     def __enter__(self) -> Self:
+        # Meta kernels would import it in mid-run, which leaves the running frames and their tensors in a cycle.
+        importlib.import_module("torch._dynamo")
         with self.patches as patches:
             self.tensors.install(patches)
             if self._card:
                 self._card.install(patches)
             else:
                 hide_cards(patches)
-            # Attention's rules stand for the fast path, whose fused operators the meta device lacks.
-            patches.answer(torch.backends.mha, {"get_fastpath_enabled": lambda: False})
+            for owner, name, stand_in in fast_path.stand_ins(self.recorder):
+                patches.wrap(owner, name, stand_in)
             patches.wrap(torch, "clear_autocast_cache", clear_autocast_cache)
             adapt_libraries(patches, on_card=self._card is not None)
             patches.enter_context(self.in_this_thread())

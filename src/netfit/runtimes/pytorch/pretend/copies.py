@@ -82,7 +82,7 @@ class _OnCopies(TorchFunctionMode):
     def _holds_foreign(self, value: Any) -> bool:
         if isinstance(value, Tensor):
             is_real = not is_traced(value) and (isinstance(value, nn.Parameter) or not is_small(value))
-            return value in self.copies or is_real
+            return value in self.copies or (is_real and self.copies.recorder.ledger.entry(value) is None)
         return type(value) in (list, tuple) and any(map(self._holds_foreign, value))
 
     def _swapped(self, tensor: Tensor) -> Tensor:

@@ -9,10 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from netfit.runtimes.pytorch.kernel_roles import KernelRole
 from netfit.runtimes.pytorch.kernels.sdpa import CUDNN, EFFICIENT, MATH, SHARED_HEADS_SINCE, Attention, choose_backend
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 
@@ -31,18 +30,9 @@ def attention(recorder: Recorder, *args: Any, scale: float | None = None, enable
     backend = choose_backend(call, target)
     if backend == MATH:
         return NotImplemented
-    if not target.device.is_gpu and _takes_fast_path(recorder) and call.query.shape == call.key.shape:
-        recorder.scratch(call.query.nbytes // call.query.shape[-1] * call.key.shape[2], KernelRole.ATTENTION_MATRIX)
     run = _cudnn if backend == CUDNN else _efficient if backend == EFFICIENT else flash
     output = (run if target.device.is_gpu else _flash_on_cpu)(call)
     return output.squeeze(0) if has_no_batch else output
-
-
-def _takes_fast_path(recorder: Recorder) -> bool:
-    """In inference `nn.MultiheadAttention` has a kernel of its own, which on the CPU makes the whole matrix."""
-    module = recorder.layers.running_module
-    is_inference = not torch.is_grad_enabled() and not (module and module.training)
-    return isinstance(module, nn.MultiheadAttention) and is_inference and module.batch_first
 
 
 def flash(call: Attention) -> Any:
