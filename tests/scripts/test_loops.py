@@ -136,3 +136,16 @@ def test_the_peak_is_split_by_line_and_the_line_that_runs_out_is_named(script):
     assert lines == [(f"{script.name}:5", 12 << 30), (f"{script.name}:4", 4 << 30)]
     assert f"It would run out of memory at {script.name}:5" in str(answer)
     assert f"{script.name}:5" in answer.to_html()
+
+
+@pytest.mark.parametrize(("side", "most_read"), [("64", 30), ("64 + index // 20", 250)])
+def test_images_of_one_shape_are_not_all_read(script, side, most_read):
+    script.passes(f"""
+        class Images(list):
+            def __getitem__(self, index):
+                read.append(index)
+                return torch.rand(3, {side}, 64), 1
+        read = []
+        last = [image for image, _ in torch.utils.data.DataLoader(Images(range(256)), 1)][-1]
+        assert {most_read} - 30 < len(read) < {most_read} and last.shape[2] == (lambda index: {side})(255)
+    """)

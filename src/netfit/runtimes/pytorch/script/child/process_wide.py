@@ -13,6 +13,7 @@ from netfit.formats.pytorch.internals import factories
 from netfit.runtimes.pytorch.pretend import PretendDevice
 from netfit.runtimes.pytorch.pretend.tensors import as_device
 from netfit.runtimes.pytorch.script.child.loops import Loops
+from netfit.runtimes.pytorch.script.child.samples import ReusedSamples, can_reuse
 from netfit.runtimes.pytorch.tracing.sites import is_called_by_user
 
 _CUDA_VERSION = "12.8"
@@ -26,6 +27,8 @@ def stand_in_process_wide(pretend: PretendDevice, loops: Loops) -> None:
         """Workers and pinning are the host's affair, and traced tensors cannot cross between processes."""
         plain = copy.copy(loader)
         vars(plain).update(num_workers=0, pin_memory=False, persistent_workers=False, timeout=0, prefetch_factor=None)
+        if recorder.device.is_gpu and not loops.whole and can_reuse(loader.dataset):
+            vars(plain)["dataset"] = ReusedSamples(loader.dataset, pretend.tensors.traced)
         try:
             length = len(loader)
         except (TypeError, NotImplementedError):
