@@ -34,6 +34,8 @@ class Evaluator:
         self.job, self.optimistic = job, optimistic
         self.budget = job.settings.budget or 0
         self.replays = 0
+        self.is_second_search = False
+        """Whether its answer only stands beside another, and so need not be the very most if replays are dear."""
         self._allowance = 0
         self._present = {**vars(job.settings), **job.settings.options.to_dict()}
         self._changes: dict[str, Changes] = {}
@@ -52,6 +54,7 @@ class Evaluator:
     def sharing(self, in_use: int) -> Evaluator:
         """For the same job with part of its card taken. Dear replays are judged again, and not redone."""
         other = Evaluator(self.job.sharing(in_use), optimistic=self.optimistic)
+        other.is_second_search = True
         other._allowance, other._changes = self._allowance, dict(self._changes)
         for key, made in self._recent.items() if self.is_dear else ():
             if isinstance(made, NetfitError):

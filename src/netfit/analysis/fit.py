@@ -275,7 +275,8 @@ def _most(evaluator: Evaluator, scale: Scale) -> Fit:
         return Choice(changes, estimate, given or best, job)
 
     next_step = next_failure = None
-    if fits and position + 1 < len(scale.values) and not (next_failure := search.failure(position + 1)):
+    has_next = position + 1 < len(scale.values) and not (evaluator.is_second_search and evaluator.is_dear)
+    if fits and has_next and not (next_failure := search.failure(position + 1)):
         value = scale.values[position + 1]
         next_step = choice(value, evaluator.estimate(scale.changes(value)))
     return Fit(

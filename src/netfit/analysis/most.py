@@ -19,6 +19,8 @@ _FIRST_GUESS = 7
 """The position tried first where there is no present value: small, yet enough for the data's share to show."""
 _TRUSTED_GUESSES = 2
 """After this many in a row have erred on one side, the steps towards the other side double."""
+_NEAR_ENOUGH = 0.03
+"""A second search stops at a value that leaves no more than this share of the budget."""
 _CLOSE = 0.1
 """Between values nearer than this share, jumps in workspace hide how fast memory grows."""
 
@@ -73,11 +75,18 @@ class ScaleSearch:
 
     def _predicted(self) -> Most:
         """Replay the value that the replays so far point to, until one that fits is next to one that does not."""
-        probes = [*self._present, min(_FIRST_GUESS, self._count // 2), 0, self._count // 2, self._count - 1]
+        probes = [
+            *self._at_hand(),
+            *self._present,
+            min(_FIRST_GUESS, self._count // 2),
+            0,
+            self._count // 2,
+            self._count - 1,
+        ]
         if all(self.failure(index) for index in probes if 0 <= index < self._count):
             raise self._nothing_runs()
         streak, rose = 0, None
-        while (gap := self._gap())[0] + 1 < gap[1]:
+        while (gap := self._gap())[0] + 1 < gap[1] and not self._is_near_enough(gap[0]):
             low, high = gap
             stride = min(1 << max(streak - _TRUSTED_GUESSES, 0), (high - low) // 2)
             guess = min(max(self._guess(low, high), low + (stride if rose else 1)), high - (1 if rose else stride))
@@ -86,9 +95,24 @@ class ScaleSearch:
             streak, rose = streak + 1 if rises == rose else 1, rises
         low, high = gap
         above = self._outcomes.get(high)
-        exhaustive = above is None or (isinstance(above, Outcome) and above.floor_exceeded)
+        exhaustive = low + 1 == high and (above is None or (isinstance(above, Outcome) and above.floor_exceeded))
         fits = low >= 0 and self._fits(low)
         return Most(low if fits else high, fits, exhaustive)
+
+    def _at_hand(self) -> list[int]:
+        """Judge the values that an earlier search has replayed, and give their positions."""
+        scale = self._scale
+        values = (changes.get(scale.name) for changes in self._evaluator.replayed)
+        positions = [scale.values.index(value) for value in values if value is not None and value in scale.values]
+        for position in positions:
+            self._outcome(position)
+        return positions
+
+    def _is_near_enough(self, index: int) -> bool:
+        if not (self._evaluator.is_second_search and index >= 0 and self._fits(index)):
+            return False
+        need = self._evaluator.footprint(self._scale.changes(self._scale.values[index])).need
+        return need >= (1 - _NEAR_ENOUGH) * self._evaluator.budget
 
     def _gap(self) -> tuple[int, int]:
         """The two positions, replayed or off the ends, that the answer lies between."""
@@ -101,7 +125,8 @@ class ScaleSearch:
 
         Memory is first taken to go with the data. A second replay shows how each part really grows.
         """
-        known, budget = self._footprints, self._evaluator.budget
+        known = self._footprints
+        budget = self._evaluator.budget * (1 - _NEAR_ENOUGH / 2 * self._evaluator.is_second_search)
         for index in self._outcomes.keys() - known.keys():
             if not self.failure(index):
                 known[index] = self._evaluator.footprint(self._scale.changes(self._scale.values[index]))

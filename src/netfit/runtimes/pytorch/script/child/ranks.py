@@ -15,9 +15,9 @@ from netfit.devices import nccl
 from netfit.memory import OUTSIDE, Category
 from netfit.runtimes.pytorch.parallel.data_parallel import forward_on_first_card
 from netfit.runtimes.pytorch.pretend import PretendDevice
+from netfit.runtimes.pytorch.pretend.imports import when_imported
 from netfit.runtimes.pytorch.pretend.patches import always
 from netfit.runtimes.pytorch.roles import TensorRole
-from netfit.runtimes.pytorch.script.child.imports import when_imported
 
 _FIRST_RANK = {
     **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "TORCHELASTIC_RESTART_COUNT"), "0"),

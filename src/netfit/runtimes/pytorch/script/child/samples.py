@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -29,7 +29,7 @@ class ReusedSamples:
 
     def __init__(self, dataset: Any, traced: Callable[[Tensor], Tensor]) -> None:
         self._dataset, self._traced = dataset, traced
-        self._shapes: set[Hashable] = set()
+        self._shapes: set[tuple[Any, ...]] = set()
         self._sample: Any = None
         self._count = 0
 
