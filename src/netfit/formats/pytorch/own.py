@@ -21,6 +21,11 @@ class Instance(Network):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.module = _unwrapped(module, self.name)
+        if self.module is not module:
+            self.warnings += (
+                f"The module inside {self.name} is what is estimated. For its wrapper, use the option `compile`, or "
+                "`parallel` and `gpus`.",
+            )
 
     def template(self, classes: int | None = None) -> nn.Module:
         _refuse_classes(self.name, classes)

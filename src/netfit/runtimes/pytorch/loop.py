@@ -19,6 +19,7 @@ from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.own_optimizer import OTHER, make_optimizer
 from netfit.runtimes.pytorch.parallel import spread
 from netfit.runtimes.pytorch.pretend.libraries.adamw8bit import AdamW8bit
+from netfit.runtimes.pytorch.speed.settings import compiled, cudnn_searching, to_channels_last
 
 OPTIMIZERS = {
     "sgd": "SGD",
@@ -62,8 +63,12 @@ class Loop:
         self.feed = make_feed(network, module, settings, own_dtype(module), device)
         if settings.mode == "generate" and settings.options.example is None:
             self.feed.kwargs.pop("decoder_input_ids", None)
+        if settings.options.channels_last:
+            self.feed = to_channels_last(module, self.feed)
         self.called = spread(module, settings.options.parallel, device)
         """The module, or what wraps it."""
+        if settings.options.compile:
+            self.called = compiled(self.called)
         self.objective = Objective(settings, own_dtype(module), device)
         self.own_step: Callable[..., Any] | None = given(settings.options.step, "step")
         self.optimizer: torch.optim.Optimizer | None = None
@@ -89,7 +94,10 @@ class Loop:
 
     def step(self) -> None:
         """One forward pass, one whole training step or one whole generation."""
-        with torch.set_grad_enabled(self.settings.training or self.settings.options.no_grad is False):
+        with (
+            cudnn_searching(bool(self.settings.options.cudnn_benchmark)),
+            torch.set_grad_enabled(self.settings.training or self.settings.options.no_grad is False),
+        ):
             if self.own_step:
                 args = self.feed.args
                 inputs = self.feed.kwargs or (args[0] if len(args) == 1 else args)

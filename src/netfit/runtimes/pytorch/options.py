@@ -11,6 +11,7 @@ from netfit.runtimes import Settings, option
 from netfit.runtimes.options import count, flag, number
 from netfit.runtimes.pytorch.language.options import LanguageOptions, names
 from netfit.runtimes.pytorch.parallel.options import ParallelOptions
+from netfit.runtimes.pytorch.speed.options import SpeedOptions
 from netfit.runtimes.serving import ServingOptions
 
 
@@ -31,7 +32,7 @@ def _data(value: Any, _name: str) -> Any:
 
 
 @dataclass(frozen=True)
-class PyTorchOptions(ParallelOptions, LanguageOptions, ServingOptions):
+class PyTorchOptions(SpeedOptions, ParallelOptions, LanguageOptions, ServingOptions):
     """What `options=` and `--set` take for a PyTorch module."""
 
     num_classes: int | None = option(count(), "Size of the head, for a torchvision, timm or hf model.")

@@ -18,6 +18,7 @@ from netfit.runtimes.pytorch.loop import DTYPES, OPTIMIZERS, own_dtype
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.own_optimizer import OTHER, optimizer_factory
 from netfit.runtimes.pytorch.parallel.settings import resolve_parallel
+from netfit.runtimes.pytorch.speed.settings import check_speed
 from netfit.shapes import InputSpec
 
 FUSABLE = ("sgd", "adam", "adamw", "adagrad")
@@ -51,6 +52,7 @@ def resolve(network: Network, settings: PyTorchSettings) -> PyTorchSettings:
     if options.allocator and not settings.device.is_gpu:
         raise SettingError("allocator: these are settings of the CUDA allocator; leave them out, or name a GPU")
     resolved = resolve_parallel(resolved)
+    check_speed(resolved)
     if options.step and (precision == "amp" or options.passes > 1 or options.loss is not None):
         raise SettingError("step: your step does its own autocast, accumulation and loss; leave those settings out")
     if settings.training:

@@ -38,6 +38,8 @@ class Action(Enum):
     OUTPUT = auto()
     TAKE = auto()
     GIVE = auto()
+    SEARCH = auto()
+    """Only under `cudnn.benchmark`, and only the first time."""
 
 
 class Move(NamedTuple):
@@ -76,6 +78,9 @@ class Call:
 
     def briefly(self, size: int | Bounded, role: KernelRole) -> None:
         self.give(self.take(size, role))
+
+    def search(self, size: Bounded) -> None:
+        self._moves.append(Move(Action.SEARCH, len(self._moves), size))
 
     def output(self, *positions: int, size: int = 0) -> None:
         """Allocate these outputs now, or all that are left; with a `size`, in storage larger than their elements."""

@@ -54,6 +54,9 @@ def _workspace(call: Call, conv: Operands, direction: Direction) -> None:
     size = cudnn.workspace(_described(conv), direction, call.target.device)
     # On tensor cores the workspace holds channels-last copies, which channels-last operands do not need.
     size = size if planar else Bounded(0, 0, size.likely)
+    # A search takes one workspace for the hungriest plan that there is room for (`generate_and_filter_plans`).
+    hungriest = max(size.high, *cudnn.algorithm_sizes(_described(conv), direction, call.target.device).values())
+    call.search(Bounded(hungriest, size.low, hungriest))
     if size.high:
         call.briefly(size, KernelRole.CUDNN_WORKSPACE)
 

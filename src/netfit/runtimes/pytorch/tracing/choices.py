@@ -28,8 +28,8 @@ _active = threading.local()
 
 
 def _dropout(recorder: Recorder, source: Tensor, share: float, training: bool) -> Any:
-    """CUDA's fused kernel keeps a byte for each element, where the CPU's keeps a number (Dropout.cpp)."""
-    if not (recorder.device.is_gpu and training and 0 < share < 1):
+    """CUDA's kernel and the compiler keep a byte for each element, where the CPU's keeps a number (Dropout.cpp)."""
+    if not ((recorder.device.is_gpu or recorder.is_compiling) and training and 0 < share < 1):
         return NotImplemented
     return torch.native_dropout(source, share, True)[0]
 

@@ -49,7 +49,7 @@ _opaque: Any = _Opaque.apply
 
 def rms_norm(recorder: Recorder, source: Tensor, shape: Sequence[int], weight: Tensor | None = None, *_eps: Any) -> Any:
     """CUDA's `_fused_rms_norm` keeps one float32 for each row."""
-    if not recorder.device.is_gpu or (weight is not None and weight.dtype != source.dtype):
+    if not recorder.device.is_gpu or recorder.is_compiling or (weight is not None and weight.dtype != source.dtype):
         return NotImplemented
     rows = Bounded.exactly(4 * source.shape[: -len(shape)].numel())
     inputs = [source.contiguous()] + ([] if weight is None else [weight])

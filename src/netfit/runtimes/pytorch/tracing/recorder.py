@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from netfit.bounds import Bounded
 from netfit.devices.context import cublas_workspace
 from netfit.errors import SettingError
 from netfit.formats.pytorch.internals import DeviceInterceptor, current_node, is_traced, is_wrapper
@@ -16,6 +17,7 @@ from netfit.formats.pytorch.weightless import HOST, META, map_tensors, on_meta
 from netfit.memory import Buffer, Category, Role, Trace
 from netfit.memory.cuda_settings import cublas_workspace_in
 from netfit.runtimes.pytorch.feeding import tensors_in
+from netfit.runtimes.pytorch.kernel_roles import KernelRole
 from netfit.runtimes.pytorch.kernels import KernelPlan, Layout, plan_call, plan_result
 from netfit.runtimes.pytorch.kernels.call import Action, KernelTarget
 from netfit.runtimes.pytorch.resident import CodePages, weights_pool
@@ -68,9 +70,11 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
         self.cards = 1
         """How many the program is told that there are. Only the first is traced."""
         self.refusal = ""
+        self.is_compiling = False
         self.stand_ins: dict[str, Callable[..., Any]] = {}
         """By namespace. Each takes an operator, its arguments and its keywords, and may return NotImplemented."""
-        self._blas: set[tuple[bool, int]] = set()
+        self._searched: set[tuple[int, int]] = set()
+        self.blas_users: set[tuple[bool, int]] = set()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -122,8 +126,8 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
     def use_blas(self) -> None:
         """cuBLAS has a workspace for each thread and stream; autograd has its own thread (CublasHandlePool.cpp)."""
         user = current_node() is not None, self.stream
-        if self.device.is_gpu and user not in self._blas:
-            self._blas.add(user)
+        if self.device.is_gpu and user not in self.blas_users:
+            self.blas_users.add(user)
             asked = cublas_workspace_in(self.environment)
             size = cublas_workspace(self.device) if asked is None else asked
             self.ledger.allocate(size, self.origin()._replace(category=Category.WORKSPACE, layer=None), _BLAS)
@@ -299,6 +303,8 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
             if action is Action.OUTPUT:
                 entries[slot] = self.ledger.add(outputs[slot], place or Place.META, origin, operator.label, size)
                 entries[slot].is_stray = place is None
+            elif is_home and action is Action.SEARCH:
+                self._search((id(plan), slot), size, origin)
             elif is_home and action is Action.TAKE:
                 scratch[slot] = self.ledger.allocate(size, origin._replace(category=Category.WORKSPACE), label)
             elif is_home:
@@ -308,6 +314,14 @@ class Recorder(DeviceInterceptor):  # type: ignore[no-untyped-call]
         if plan.flops and current_node() is None:
             self.count_flops(plan.flops)
         return outputs, [(outputs[slot], entries[slot]) for slot in sorted(entries)]
+
+    def _search(self, key: tuple[int, int], size: int | Bounded, origin: Origin) -> None:
+        """Once for each convolution's shapes, and then the cache is emptied (`run_single_conv` in Conv_v8.cpp)."""
+        if torch.backends.cudnn.benchmark and key not in self._searched:
+            self._searched.add(key)
+            workspace = origin._replace(category=Category.WORKSPACE)
+            self.trace.free(self.ledger.allocate(size, workspace, KernelRole.CUDNN_SEARCH))
+            self.trace.empty_cache()
 
 
 def _skips_autograd(args: Sequence[Any]) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import threading
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
 from netfit.formats.pytorch.internals import factories
@@ -14,8 +16,12 @@ from netfit.runtimes.pytorch.pretend import PretendDevice
 from netfit.runtimes.pytorch.pretend.tensors import as_device
 from netfit.runtimes.pytorch.script.child.loops import Loops
 from netfit.runtimes.pytorch.script.child.samples import ReusedSamples, can_reuse
+from netfit.runtimes.pytorch.speed.settings import compiled
+from netfit.runtimes.pytorch.tracing.recorder import Recorder
 from netfit.runtimes.pytorch.tracing.sites import is_called_by_user
 
+_CALLS = "forward", "_call_impl"
+"""The methods that stand for their module; `Module.compile` passes the second."""
 _CUDA_VERSION = "12.8"
 """What a build without CUDA claims. Libraries only test that there is one, and that it is recent."""
 
@@ -48,15 +54,10 @@ def stand_in_process_wide(pretend: PretendDevice, loops: Loops) -> None:
     def set_threads(count: int) -> None:
         recorder.target = recorder.target._replace(threads=count)
 
-    def compile_nothing(model: Any = None, **_settings: Any) -> Any:
-        if isinstance(model, torch.nn.Module) or is_called_by_user():
-            recorder.assumptions.note("torch.compile at {} is traced as eager code. Compiled, it often needs less.")
-        return (lambda function: function) if model is None else model
-
     patches.wrap(DataLoader, "__iter__", batches)
     patches.wrap(threading.Thread, "start", start)
     patches.answer(torch, {"set_num_threads": set_threads, "get_num_threads": lambda: recorder.target.threads})
-    patches.answer(torch, {"compile": compile_nothing})
+    patches.answer(torch, {"compile": partial(_compile, recorder)})
     if recorder.device.is_gpu and torch.version.cuda is None:
         patches.replace(torch.version, "cuda", _CUDA_VERSION)
         patches.replace(torch, "device", _Device)
@@ -70,6 +71,22 @@ def _with_numbered_card(original: Any, *args: Any, **kwargs: Any) -> Any:
     if type(kwargs.get("device")) is int:
         kwargs["device"] = as_device(kwargs["device"])
     return original(*args, **kwargs)
+
+
+def _compile(recorder: Recorder, model: Any = None, *, disable: bool = False, **settings: Any) -> Any:
+    """Only a module is modelled, since a function may hold a backward pass or an optimizer's step."""
+    if model is None:
+        return partial(_compile, recorder, disable=disable, **settings)
+    module = getattr(model, "__self__", None) if getattr(model, "__name__", "") in _CALLS else model
+    if disable or not (isinstance(module, nn.Module) or is_called_by_user()):
+        return model
+    if not isinstance(module, nn.Module) or settings.get("backend", "inductor") != "inductor":
+        recorder.assumptions.note("torch.compile at {} is traced as eager code. Compiled, it often needs less.")
+        return model
+    if settings.get("mode") in ("reduce-overhead", "max-autotune"):
+        recorder.assumptions.note("The CUDA graphs of torch.compile at {} keep memory that is not counted.")
+    compiled(module)
+    return module.forward if getattr(model, "__name__", "") == "forward" else model
 
 
 _DEVICE = torch.device
