@@ -1,10 +1,11 @@
 """The engine beside ONNX Runtime's defaults, and OpenVINO and ncnn where installed: time and resident memory.
 
-    python -m benchmarks.engine [large] [leela] [small] [curve] [--folder DIR] [--rounds N] [--no-peers]
+    python -m benchmarks.engine [large] [transformers] [leela] [small] [curve] [--folder DIR] [--rounds N] [--no-peers]
 
 Each side runs in a fresh process on two threads, on the same ONNX file, and the sides take turns in each round.
 A time is the best run of any round, and memory is the highest peak. Every side's outputs are checked against the first
-side's. ncnn needs `pnnx` to convert the model. `curve` needs matplotlib and redraws the picture in docs/images. Linux.
+side's. ncnn needs `pnnx` to convert the model. `transformers` needs torch and transformers to export two of its
+models. `curve` needs matplotlib and redraws the picture in docs/images. Linux.
 """
 
 import argparse
@@ -22,34 +23,56 @@ import netfit
 from benchmarks.engine_models import model_file
 from netfit import formats
 from netfit.formats.onnx.inputs import Inputs
-from netfit.units import MIB
+from netfit.units import MIB, format_shape
 
 LARGE = ("yolov3-spp@1504", "unet32@2048")
 SMALL = ("alexnet", "inception-v3", "resnet-50", "squeezenet-1.1", "mobilenet-v2")
+TRANSFORMERS = (
+    ("encoder", (32, 512), 256 * MIB),
+    ("encoder", (1, 4096), 256 * MIB),
+    ("vit-b", (8, 3, 224, 224), 512 * MIB),
+    ("gpt2", (1, 1024), 256 * MIB),
+)
+"""Each with the shape of its inputs, and a budget for the whole process."""
 PICTURE = Path(__file__).parents[1] / "docs" / "images" / "memory-against-time.png"
 
 
-def relative_difference(found: list[float], expected: list[float]) -> float:
-    """Infinite if a converter changed an output's shape."""
-    return (
-        np.abs(np.subtract(found, expected)).max() / np.abs(expected).max() if len(found) == len(expected) else np.inf
-    )
+def relative_difference(found: Path, expected: Path) -> float:
+    """Over every value, as a share of each output's largest. Infinite if a converter changed an output's size."""
+    with np.load(found) as ours, np.load(expected) as theirs:
+        pairs = ((one.ravel(), other.ravel()) for one, other in zip(ours.values(), theirs.values(), strict=False))
+        return max(np.abs(a - b).max() / np.abs(b).max() if a.size == b.size else np.inf for a, b in pairs)
 
 
 class Bench:
-    def __init__(self, name: str, given: argparse.Namespace) -> None:
-        self.name, self.path, self.given = name, model_file(name, given.folder), given
-        ((self.input, self.shape),) = Inputs(formats.read(self.path).network.graph).bind().items()
+    def __init__(self, name: str, given: argparse.Namespace, shape: tuple[int, ...] = ()) -> None:
+        """`shape` is that of every input, if the model leaves it open."""
+        self.name, self.path, self.given = (
+            f"{name} {format_shape(shape) if shape else ''}",
+            model_file(name, given.folder),
+            given,
+        )
+        inputs = Inputs(formats.read(self.path).network.graph)
+        self.inputs = dict.fromkeys(inputs.declared, shape) if shape else inputs.bind()
+        self.shape = next(iter(self.inputs.values()))
         self.rows: dict[str, dict] = {}
 
     def measure(self, label: str, side: str = "netfit", **settings) -> dict | None:
-        job = {"side": side, "path": str(self.path), "input": self.input, "shape": self.shape, "settings": settings}
+        results = self.given.folder / f"results-{len(self.rows)}.npz"
+        job = {
+            "side": side,
+            "path": str(self.path),
+            "inputs": self.inputs,
+            "settings": settings,
+            "results": str(results),
+        }
         command = [sys.executable, "-m", "benchmarks.engine_child", json.dumps({**job, "runs": 3, "seconds": 1.5})]
         child = subprocess.run(command, capture_output=True, text=True, check=False)
         if child.returncode:
             print(f"{self.name}, {label}: failed: {(child.stderr.strip().splitlines() or [child.returncode])[-1]}")
             return None
         figures = json.loads(child.stdout.splitlines()[-1])
+        figures["difference"] = relative_difference(results, self.given.folder / "results-0.npz")
         row = self.rows.setdefault(label, figures)
         row |= {key: pick(row[key], figures[key]) for key, pick in (("best", min), ("peak", max), ("added", max))}
         return row
@@ -74,11 +97,10 @@ class Bench:
         first = next(iter(self.rows.values()))
         print(f"\n{self.name:30} {memory + ' MiB':>9}  ratio   time ms  ratio  load s  difference  weights MiB")
         for label, row in self.rows.items():
-            difference = max(map(relative_difference, row["samples"], first["samples"]))
             weights = f"{row['plan']['bytes']['weights'] / MIB:.1f} {row['plan']['precision']}" if row["plan"] else ""
             print(
                 f"  {label:28} {row[memory] / MIB:9.0f} {row[memory] / first[memory]:6.3f} {row['best'] * 1e3:9.1f} "
-                f"{row['best'] / first['best']:6.2f} {row['load_seconds']:7.1f} {difference:11.0e}  {weights}",
+                f"{row['best'] / first['best']:6.2f} {row['load_seconds']:7.1f} {row['difference']:11.0e}  {weights}",
                 flush=True,
             )
 
@@ -92,6 +114,16 @@ def large(given: argparse.Namespace) -> None:
             bench.measure("netfit, with room")
             bench.peers()
         bench.measure("netfit, a fifth, NumPy alone", process_budget=fifth, options={"kernels": "numpy"})
+        bench.report("peak")
+
+
+def transformers(given: argparse.Namespace) -> None:
+    for name, shape, budget in TRANSFORMERS:
+        bench = Bench(name, given, shape)
+        for _ in range(given.rounds):
+            bench.measure("ONNX Runtime", "onnxruntime")
+            bench.measure(f"netfit in {budget // MIB} MiB", process_budget=budget)
+            bench.measure("netfit, with room")
         bench.report("peak")
 
 
@@ -154,7 +186,7 @@ def draw(rows: dict[str, dict]) -> None:
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (large, leela, small, curve)}
+    suites = {suite.__name__: suite for suite in (large, transformers, leela, small, curve)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", help=", ".join(suites))
     parser.add_argument("--folder", type=Path, help="where the models are kept between runs")

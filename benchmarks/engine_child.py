@@ -36,7 +36,7 @@ def openvino_side(job):
     def load():
         core = openvino.Core()
         model = core.read_model(job["path"])
-        model.reshape({job["input"]: job["shape"]})
+        model.reshape(job["inputs"])
         config = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
         request = core.compile_model(model, "CPU", config).create_infer_request()
         return lambda feeds: list(request.infer(feeds, share_inputs=True).values())
@@ -55,7 +55,7 @@ def ncnn_side(job):
 
         def run(feeds):
             with net.create_extractor() as extractor:
-                extractor.input(net.input_names()[0], ncnn.Mat(feeds[job["input"]][0]))
+                extractor.input(net.input_names()[0], ncnn.Mat(next(iter(feeds.values()))[0]))
                 return [np.array(extractor.extract(name)[1]) for name in sorted(net.output_names())]
 
         return run
@@ -70,28 +70,35 @@ def netfit_side(job):
         settings = dict(job["settings"])
         if "process_budget" in settings:
             settings["budget"] = max(settings.pop("process_budget") - memory("VmRSS"), 1)
-        session = Session(job["path"], threads=THREADS, **settings)
+        session = Session(job["path"], input=job["inputs"], threads=THREADS, **settings)
         job["plan"] = session.plan.to_dict()
         return lambda feeds: list(session.run(feeds).values())
 
     return load
 
 
+def made_up(name: str, shape: list[int]) -> np.ndarray:
+    """Token ids, a mask that hides a tenth of them, or an image."""
+    values = np.random.default_rng(0)
+    if name == "ids":
+        return values.integers(0, 30_000, shape)
+    return np.int64(values.random(shape) < 0.9) if name == "mask" else values.random(shape, np.float32)
+
+
 def main() -> None:
     job = json.loads(sys.argv[1])
     load = globals()[f"{job['side']}_side"](job)
-    feeds = {job["input"]: np.random.default_rng(0).random(job["shape"], np.float32)}
+    feeds = {name: made_up(name, shape) for name, shape in job["inputs"].items()}
     before, start = memory("VmRSS"), time.perf_counter()
     run = load()
     load_seconds, times = time.perf_counter() - start, []
     while len(times) < job["runs"] or sum(times[1:]) < job["seconds"]:
-        start = time.perf_counter()
+        results, start = None, time.perf_counter()
         results = run(feeds)
         times.append(time.perf_counter() - start)
-        samples = [result.ravel()[:: result.size // 500 | 1].tolist() for result in results]
-        del results
     figures = {"peak": memory("VmHWM"), "added": memory("VmHWM") - before, "load_seconds": load_seconds}
-    figures |= {"best": min(times), "median": statistics.median(times[1:]), "samples": samples, "plan": job.get("plan")}
+    figures |= {"best": min(times), "median": statistics.median(times[1:]), "plan": job.get("plan")}
+    np.savez(job["results"], *results)
     print(json.dumps(figures))
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import netfit
+from benchmarks.tiled_files import write_encoder
 from netfit.formats.onnx import writer
 from netfit.formats.onnx.builder import GraphBuilder, Role, random
 
@@ -65,14 +66,45 @@ def mobilenet_v2(path: Path) -> None:
     net.write(net.graph.op("Gemm", x, net.weight((1000, 1280)), transB=1), path)
 
 
+def exported(name: str, path: Path) -> None:
+    """ViT-B/16, or GPT-2 giving the next token's logits and its cache, as PyTorch exports them."""
+    import torch
+    import transformers
+
+    class Prefill(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
+
+        def forward(self, ids):
+            result = self.model(ids, use_cache=True, logits_to_keep=1)
+            return result.logits, *(
+                each for layer in result.past_key_values.layers for each in (layer.keys, layer.values)
+            )
+
+    torch.manual_seed(0)
+    if name == "gpt2":
+        model, port, example = Prefill(), "ids", torch.zeros(1, 1024, dtype=torch.long)
+    else:
+        model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+        port, example = "image", torch.zeros(2, 3, 224, 224)
+    torch.onnx.export(
+        model.eval(), (example,), path, input_names=[port], dynamic_axes={port: {0: "batch"}}, dynamo=False
+    )
+
+
 def model_file(name: str, folder: Path) -> Path:
-    """`name` is mobilenet-v2, unetWIDTH@SIDE, or a zoo name with an optional @SIDE. A file already there is kept."""
+    """mobilenet-v2, encoder, vit-b, gpt2, unetWIDTH@SIDE, or a zoo name with an optional @SIDE. A file is made once."""
     path = folder / f"{name}.onnx"
     stem, _, side = name.partition("@")
     if path.exists():
         return path
     if stem == "mobilenet-v2":
         mobilenet_v2(path)
+    elif stem == "encoder":
+        write_encoder(path)
+    elif stem in ("gpt2", "vit-b"):
+        exported(stem, path)
     elif stem.startswith("unet"):
         unet(path, int(side), int(stem.removeprefix("unet")))
     else:

@@ -127,6 +127,15 @@ def test_an_empty_batch_gives_empty_outputs(model):
     assert result.shape == (0, 10, 2, 2)
 
 
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("algorithm", [None, "im2col"])
+def test_a_wide_matrix_is_streamed_some_columns_at_a_time(tmp_path, kernels, algorithm):
+    net = Net([3, 200])
+    path = net.save(tmp_path, net.op("Gemm", "x", net.weight(200, 13_003), net.weight(13_003)))
+    plan = check(path, noise(3, 200), options={"kernels": kernels, "storage": "streamed", "algorithm": algorithm})
+    assert plan.parts.arena < plan.streamed_bytes / 2
+
+
 def test_progress_rises_to_one(model):
     shares = []
     netfit.Session(model, options={"band": 2, "slice": 1}).run({"x": noise(3, 3, 64, 64)}, progress=shares.append)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
+import onnx_ir as ir
 
 from netfit.errors import SettingError
 from netfit.formats.onnx.weights import Array, Weight
@@ -13,6 +15,7 @@ from netfit.inference_engine.kernels.context import Context
 from netfit.inference_engine.kernels.convolution import FILTER_TRANSFORM
 from netfit.inference_engine.kernels.views import channels_first
 from netfit.inference_engine.planning.weight_layouts import PANEL, WeightLayout, WeightOrder
+from netfit.shapes import Shape
 
 _HALF_LIMIT = float(np.finfo(np.float16).max)
 
@@ -21,19 +24,15 @@ class HalfRangeError(SettingError):
     """A weight is too large for fp16."""
 
 
-def load(layout: WeightLayout, target: Values, context: Context, rows: range | None = None) -> None:
-    """Fill `target` with the constant, or with those rows of its first axis. A file that has changed is refused."""
+def load(layout: WeightLayout, target: Values, context: Context, filters: range | None = None) -> None:
+    """Fill `target` with the constant, or with those of its filters. A file that has changed is refused."""
     source, shape = layout.tensor.source, layout.tensor.shape or (1,)
     if source is None or not math.prod(shape):
         return
-    wanted = rows or range(shape[0])
-    if isinstance(source, Weight) and source.streams and layout.tensor.shape:
-        read = source.rows
-    else:
-        whole = source.numpy().reshape(shape)
-
-        def read(start: int, stop: int) -> Array:
-            return whole[start:stop]
+    columns = filters if layout.in_columns else None
+    wanted = filters if filters and not columns else range(shape[0])
+    read = _reader(source, shape, columns)
+    target = target[: len(filters)] if filters else target
 
     def move(start: int, _worker: int) -> None:
         piece = read(start, min(start + layout.piece_rows, wanted.stop))
@@ -44,16 +43,30 @@ def load(layout: WeightLayout, target: Values, context: Context, rows: range | N
     context.pool.each(move, wanted[:: layout.piece_rows])
 
 
+def _reader(source: ir.TensorProtocol, shape: Shape, columns: range | None) -> Callable[[int, int], Array]:
+    """What gives a range of the first axis."""
+    if not (isinstance(source, Weight) and source.streams and source.dims):
+        whole = source.numpy().reshape(shape)
+        whole = whole[:, columns.start : columns.stop] if columns else whole
+        return lambda start, stop: whole[start:stop]
+    if not columns:
+        return source.rows
+    firsts = range(columns.start, math.prod(shape), shape[1])
+    return lambda start, stop: np.stack([source.elements(each, each + len(columns)) for each in firsts[start:stop]])
+
+
 def _store_panels(layout: WeightLayout, target: Array, rows: slice, piece: Array) -> None:
     """`rows` are the filters that `piece` has, or its channels if those come first in the file."""
-    filters, taps, channels = layout.shape
-    first, stop = (rows.start, rows.stop) if layout.filters_first else (0, filters)
-    for start in range(first - first % PANEL, stop, PANEL):
-        panel, low, high = target[start : start + PANEL].reshape(taps, channels, -1), max(start, first), start + PANEL
-        if layout.filters_first:
-            panel[..., low - start : stop - start] = piece[low - first : high - first].T
-        else:
-            panel[0, rows] = piece[:, low:high, 0]
+    _, taps, channels = layout.shape
+    if not layout.filters_first:
+        full = len(target) // PANEL * PANEL
+        panels = target[:full].reshape(-1, channels, PANEL)
+        panels[:, rows] = piece[:, :full].reshape(len(piece), -1, PANEL).swapaxes(0, 1)
+        target[full:].reshape(channels, -1)[rows] = piece[:, full:, 0]
+        return
+    for start in range(rows.start - rows.start % PANEL, rows.stop, PANEL):
+        panel, first = target[start : start + PANEL].reshape(taps, channels, -1), max(start, rows.start)
+        panel[..., first - start : rows.stop - start] = piece[first - rows.start : start + PANEL - rows.start].T
 
 
 def _store(layout: WeightLayout, target: Values, start: int, piece: Array, context: Context) -> None:

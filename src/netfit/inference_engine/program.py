@@ -194,7 +194,7 @@ class Program:
             else:
                 load(layout, array, self._context)
         if split:
-            filters, step = range(split[0].tensor.shape[0]), len(split[1])
+            filters, step = range(self.plan.graph.operators[position].primary.extent.channels), len(split[1])
             for part in (filters[first : first + step] for first in filters[::step]):
                 load(*split, self._context, part)
                 kernel(Task(0, height, part))

@@ -53,8 +53,9 @@ LOOP static void last_filters(const Epilogue *epilogue, const Pixel *pixels, cou
 
 LOOP void multiply_panels(const Job *job, WorkItem block, const Pixel *pixels, count n) {
     const Epilogue epilogue = job->epilogue;
-    count depth = job->kernel_y * job->kernel_x * block.channels, first = block.first_filter, done = 0;
-    const float *panels = (const float *)job->weights + first * depth;
+    count depth = job->kernel_y * job->kernel_x * block.channels, done = 0;
+    count first = job->first_filter + block.first_filter;
+    const float *panels = (const float *)job->weights + block.first_filter * depth;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f")) done = wide_panels(&epilogue, pixels, n, panels, depth, first, block.filters);
 #endif

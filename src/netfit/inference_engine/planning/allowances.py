@@ -160,7 +160,8 @@ def reading_temporaries(held: Iterable[WeightLayout], request: PlanRequest) -> i
     """Pieces on their way from the file, with room to convert them; a constant that has no pieces is made whole."""
 
     def size(layout: WeightLayout) -> int:
-        piece = layout.tensor.size * layout.piece_rows // max(math.prod(layout.tensor.shape[:1]), 1)
+        rows = max(math.prod(layout.tensor.shape[:1]), 1)
+        piece = max(each.read_bytes * each.piece_rows // rows for each in (layout, layout.part()))
         return 3 * request.workers * piece + (0 if layout.in_pieces else 4 * layout.tensor.size)
 
     return max(map(size, held), default=SMALL_BYTES)

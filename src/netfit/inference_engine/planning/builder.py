@@ -76,6 +76,8 @@ class PlanBuilder:
         op = self.operators[position]
         if not isinstance(op, Convolution) or op.depthwise:
             return None
+        # A matrix whose filters are its columns must be rearranged as it is read anyway, and into panels most easily.
+        streamed = streamed and op.filters_first
         return self._methods(ConvProblem.of(op, rows, filters), limit=limit, stored=stored, streamed=streamed)
 
     def seconds(self, position: int, rows: int, method: ConvMethod | None) -> float:

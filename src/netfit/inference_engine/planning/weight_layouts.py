@@ -26,6 +26,8 @@ PANEL = 16
 
 _SLOT_BYTES = 5 << 20
 """A streamed layer with more filters than this is read and run a part at a time."""
+_LEAST_COLUMNS = 4096
+"""A part of a matrix whose filters are its columns takes a read for every row, which must not be short."""
 
 
 class WeightOrder(Enum):
@@ -64,23 +66,30 @@ class WeightLayout(NamedTuple):
         """How much of the source's first axis is read at a time."""
         rows = math.prod(self.tensor.shape[:1])
         piece = PIECE_BYTES // (4 if self.weight_order is WeightOrder.WINOGRAD else 1)
-        return min(max(piece * rows // max(self.tensor.size, 1), 1), rows)
+        return min(max(piece * rows // max(self.read_bytes, 1), 1), rows)
 
     def part(self) -> WeightLayout:
         """As much of it as a streamed layer that runs alone holds at a time."""
-        if (
-            self.weight_order is not WeightOrder.FILTERS
-            or self.groups > 1
-            or not (self.filters_first and self.in_pieces)
-        ):
+        separable = self.groups == 1 and self.in_pieces and (self.filters_first or len(self.tensor.shape) == 2)
+        if self.weight_order is not WeightOrder.FILTERS or not separable:
             return self
-        fitting = max(_SLOT_BYTES * self.shape[0] // self.tensor.size, 1)
+        fitting = max(_SLOT_BYTES * self.shape[0] // self.tensor.size, 1 if self.filters_first else _LEAST_COLUMNS)
         filters = self.shape[0] if fitting >= self.shape[0] else 1 << fitting.bit_length() - 1
         return self._replace(shape=(filters, *self.shape[1:]))
 
     @property
     def is_part(self) -> bool:
         return math.prod(self.shape) < self.tensor.elements
+
+    @property
+    def in_columns(self) -> bool:
+        """Whether it is some of the columns of a stored matrix."""
+        return self.is_part and not self.filters_first
+
+    @property
+    def read_bytes(self) -> int:
+        """Of all rows of the source, as far as one load reads them."""
+        return math.prod(self.shape) * self.tensor.dtype.itemsize if self.in_columns else self.tensor.size
 
     def transformed(self) -> WeightLayout:
         return self._replace(weight_order=WeightOrder.WINOGRAD, shape=(36, self.shape[0], self.shape[2]))
