@@ -81,6 +81,21 @@ def test_an_embedding_table_stays_in_the_file(tmp_path, kernels):
         session.run({"x": np.full_like(ids, 9000)})
 
 
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_float16_model_is_computed_in_float32(tmp_path, kernels):
+    net, half, x = Net([2, 9, 64]), onnx.TensorProto.FLOAT16, noise(2, 9, 64)
+    matrix, rounded = noise(64, 64).astype("f2"), net.op("Cast", "x", to=half)
+    product = net.op("Softmax", net.op("MatMul", net.op("Atan", rounded), net.constant(matrix)))
+    path = net.save(tmp_path, product, net.op("Cast", rounded, to=onnx.TensorProto.FLOAT))
+    session = netfit.Session(path, options={"kernels": kernels, "slice": 1, "band": 2}, threads=1)
+    found, back = session.run({"x": x}).values()
+    weights = np.exp(np.arctan(x.astype("f2").astype("f")).astype("f2").astype("f8") @ matrix)
+    assert found.dtype == np.float16
+    np.testing.assert_allclose(found, weights / weights.sum(-1, keepdims=True), atol=1e-3)
+    np.testing.assert_array_equal(back, x.astype("f2"))
+    assert session.plan.to_dict()["in_onnx_runtime"] == {"Atan": 1}
+
+
 def test_a_quantized_layer_is_sliced_and_banded_in_onnx_runtime(tmp_path):
     net = Net([4, 64, 16])
     scale, zero = net.constant(0.05, "f"), net.constant(128, "u1")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from netfit.errors import SettingError
 from netfit.formats.onnx.shapes import Info, Resolved, Shapes, Unknown
 from netfit.formats.onnx.weights import Weight
 from netfit.inference_engine.graph.fusion import fuse
+from netfit.inference_engine.graph.half import HALF, conversion, narrowed, widened
 from netfit.inference_engine.graph.node import Node, UnsupportedError
 from netfit.inference_engine.graph.operator_cuts import cuts_of
 from netfit.inference_engine.graph.operators import Feed, Fetch, Graph, Operator, OrtFallback, Reshape, same_slices
@@ -74,8 +75,8 @@ class _Importer:
         feeds = [Feed(name, "Input", (), (tensor,), cuts=same_slices(tensor, 0)) for name, tensor in inputs.items()]
         return Graph(
             min_peak_order(fuse(_needed([*feeds, *self.operators]))),
-            inputs,
-            {str(value.name): placed.get(str(value.name)) for value in outputs},
+            {str(value.name): self._declared(value) for value in self.fed if value.name in inputs},
+            {str(value.name): self._declared(value) if value.name in placed else None for value in outputs},
             sum(len(graph) + len(graph.initializers) for graph in self.model.graphs()),
             tuple(map(str, self.unknown)),
         )
@@ -102,7 +103,7 @@ class _Importer:
             source, shape = value.const_value if value.is_initializer() else None, tuple(info.shape or ())
             if source is None and info.values is not None:
                 source = ir.Tensor(info.values)
-            tensor = Tensor(str(value.name), shape, self._dtype(value), source)
+            tensor = widened(Tensor(str(value.name), shape, self._dtype(value), source))
             if tensor.dtype == FLOAT and self.layouts.is_image(value):
                 tensor = tensor.laid_out(image=True)
             elif source is None and len(shape) > 1:
@@ -128,8 +129,19 @@ class _Importer:
             self.deferred.append(node)
             self.deferred_values.update(node.outputs)
         elif not all(self._tensor(value).source for value in results) and not self._pass_through(node, results):
-            for op in self._convert(node) or [self._ort_fallback(node, results)]:
-                self._append(op if op.cuts else replace(op, cuts=cuts_of(op, self.cuts, self._tensor)))
+            for op in self._convert(node) or self._ort_fallback(node, results):
+                self._append(op if op.cuts or not op.nodes else replace(op, cuts=cuts_of(op, self.cuts, self._tensor)))
+
+    def _declared(self, value: ir.Value) -> Tensor:
+        """A tensor for the value, of the type that the model gives it."""
+        return narrowed(self._tensor(value)) if self._dtype(value) == HALF else self._tensor(value)
+
+    def _for_onnx_runtime(self, value: ir.Value) -> Tensor:
+        """The same, filled."""
+        tensor = self._declared(value)
+        if tensor is not self._tensor(value) and tensor.source is None:
+            self.operators.append(conversion(self._tensor(value), tensor))
+        return tensor
 
     def _append(self, op: Operator) -> None:
         """With a copy before or after it, for each tensor that does not lie as its kernel needs."""
@@ -163,7 +175,8 @@ class _Importer:
         source, result = self._tensor(node.inputs[0]), self._tensor(results[0])
         copies = node.op_type in ("Identity", "Cast", *RESHAPES) or (node.op_type == "Dropout" and not _trains(node))
         copies = copies or (node.op_type == "Expand" or self._keeps_order(node))
-        if not copies or (source.dtype, source.elements) != (result.dtype, result.elements):
+        rounds = self._dtype(results[0]) == HALF != self._dtype(node.inputs[0])
+        if not copies or rounds or (source.dtype, source.elements) != (result.dtype, result.elements):
             return False
         if source.shape == result.shape:
             self.tensors[results[0]] = source
@@ -187,8 +200,8 @@ class _Importer:
                 return list(rule(given)) if given.is_well_formed() else []
         return []
 
-    def _ort_fallback(self, node: ir.Node, results: Sequence[ir.Value]) -> OrtFallback:
-        read = {value: self._tensor(value) for value in reads(node)}
+    def _ort_fallback(self, node: ir.Node, results: Sequence[ir.Value]) -> Iterator[Operator]:
+        read = {value: self._for_onnx_runtime(value) for value in reads(node)}
         embedded = {
             value: tensor.source
             for value, tensor in read.items()
@@ -198,16 +211,18 @@ class _Importer:
         types = {value: Port(ir.TensorType(ir.DataType.from_numpy(x.dtype)), x.shape) for value, x in inputs.items()}
         infos, inner = self.resolved.info, list(with_subgraphs(node))[1:]
         unused = (value for each in (node, *inner) for value in each.outputs if value not in results)
-        return OrtFallback(
+        made = {value: self._declared(value) for value in results}
+        yield OrtFallback(
             name_of(node),
             node.op_type,
             tuple(inputs.values()),
-            tuple(map(self._tensor, results)),
+            tuple(made.values()),
             nodes=(node,),
             call=OrtNode(node, self.model, types, embedded, results),
             inner_bytes=sum(infos[value].size for value in unused if value in infos)
             + max((scratch_bytes(each, infos) for each in inner), default=0),
         )
+        yield from (conversion(x, self._tensor(value)) for value, x in made.items() if x is not self._tensor(value))
 
     def _unplanned(self, fetched: Sequence[ir.Value]) -> Unplanned:
         wanted, nodes = set(fetched), []
@@ -221,7 +236,7 @@ class _Importer:
         return Unplanned(
             name_of(nodes[0]) if nodes else "inputs",
             nodes[0].op_type if len(nodes) == 1 else f"{len(nodes)} nodes",
-            tuple(self._laid_out(self._tensor(value), False) for value in values),
+            tuple(self._laid_out(self._for_onnx_runtime(value), False) for value in values),
             (),
             nodes=nodes,
             model=self.model,

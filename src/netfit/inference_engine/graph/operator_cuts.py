@@ -22,6 +22,8 @@ def cuts_of(op: Operator, cuts: Cuts, tensor: Callable[[ir.Value], Tensor]) -> d
         found.pop(len(op.primary.shape) - 1 if op.dense else 1, None)
     elif isinstance(op, ops.WithEpilogue) and op.epilogue.affines:
         found.pop(op.primary.channel_axis, None)
+    elif isinstance(op, ops.Elementwise):
+        found = {axis: cut for axis, cut in found.items() if not cut.positional}
     elif isinstance(op, ops.Lookup):
         found = {axis: cut for axis, cut in found.items() if axis < len(op.inputs[0].shape)}
     elif isinstance(op, ops.Attention):

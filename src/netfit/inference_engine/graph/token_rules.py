@@ -55,7 +55,15 @@ def _copy(node: Node) -> Iterator[Operator]:
     """Cast and Expand."""
     source, result = node.filled(0), node.result()
     need(source.dtype == result.dtype or {source.dtype, result.dtype} <= {*_LOGIC_TYPES})
-    yield ops.Elementwise(**node.fields(source), function="Copy")
+    yield ops.Elementwise(**node.fields(source), function="Half" if node.get("to") == ir.DataType.FLOAT16 else "Copy")
+
+
+def _triangle(node: Node) -> Iterator[Operator]:
+    source, diagonal = node.filled(0), node.integers(1) or [0]
+    need(len(source.shape) > 1 and source.dtype in _LOGIC_TYPES and abs(diagonal[0]) < 1 << 31)
+    yield ops.Elementwise(
+        **node.fields(source), function="Triu" if node.get("upper", 1) else "Tril", parameters=(diagonal[0],)
+    )
 
 
 def _constant_of_shape(node: Node) -> Iterator[Operator]:
@@ -114,4 +122,5 @@ RULES: dict[str, Callable[[Node], Iterator[Operator]]] = {
     "GatherND": _gather_tuples,
     "Gelu": _gelu,
     "Range": _range,
+    "Trilu": _triangle,
 }

@@ -38,7 +38,7 @@ _TORCH = 48 * MIB
 """On a CPU, the pages that its kernels touch; on a GPU, cuBLAS's workspace and the caching allocator's rounding."""
 _BLOCK_COPIES = 4
 """An array kernel has at most this many arrays of a block's size at once."""
-_COPIES = {"Erf": 7, "Copy": 0, **dict.fromkeys(("Add", "Div", "Mul", "Sub"), 0)}
+_COPIES = {"Erf": 7, "Copy": 0, "Tril": 2, "Triu": 2, **dict.fromkeys(("Add", "Div", "Mul", "Sub"), 0)}
 _LARGE_BLOCK = 8
 """Copies and ONNX Runtime's kernels take this many blocks at a time; less is not worth sharing among threads."""
 _PRODUCT_ROWS = 64
