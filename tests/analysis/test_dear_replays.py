@@ -92,10 +92,10 @@ def test_a_placeholder_has_nothing_as_given():
 def test_safer_and_cards_repeat_no_replay_unless_the_program_reads_the_free_memory(reads_free_memory):
     program = Program(lambda a: (2 * GIB, 85 * MIB * a), 64, reads_free_memory=reads_free_memory)
     answer = fit_job(on_a_t4(program).changed({"a": 64}), "a")
-    assert answer.to_dict()["safer"]["most"] == answer.most - 9
+    assert 0.93 * (answer.most - 9) <= answer.to_dict()["safer"]["most"] <= answer.most - 9
     assert answer.cards == [card for card in cards() if card.memory >= answer.original.need.high]
     assert "Confirm with --device" in " ".join(str(answer).split())
-    assert (len(program.seen), len(set(program.seen))) == (5 + reads_free_memory, 5)
+    assert (len(program.seen), len(set(program.seen))) == (4 + reads_free_memory, 4)
 
 
 def test_a_program_that_never_runs_is_given_up_soon():

@@ -19,7 +19,7 @@ _FIRST_GUESS = 7
 """The position tried first where there is no present value: small, yet enough for the data's share to show."""
 _TRUSTED_GUESSES = 2
 """After this many in a row have erred on one side, the steps towards the other side double."""
-_NEAR_ENOUGH = 0.03
+_NEAR_ENOUGH = 0.06
 """A second search stops at a value that leaves no more than this share of the budget."""
 _CLOSE = 0.1
 """Between values nearer than this share, jumps in workspace hide how fast memory grows."""
