@@ -124,3 +124,20 @@ def test_compiled_on_several_cards(parallel):
 def test_refusals(device, options, message):
     with pytest.raises(SettingError, match=message):
         netfit.estimate(ConvNet(), mode="train", device=device, options=options)
+
+
+def test_compiled_dropout_saves_its_mask_of_bytes():
+    def kept(share):
+        model = nn.Sequential(nn.Linear(64, 256), nn.Dropout(share), nn.Linear(256, 8))
+        return saved(netfit.estimate(model, mode="train", batch=100, device="cpu", options={"compile": True}))
+
+    assert kept(0.5) - kept(0) == 100 * 256
+
+
+def test_a_compiled_loss_keeps_one_copy_of_the_scores_and_makes_one_gradient():
+    def forward(self, x):
+        return {"loss": nn.functional.cross_entropy(self.head(x), x[:, 0].long())}
+
+    model, scores = Calls(forward, head=nn.Linear(4, 4096)), 1024 * 4096 * 4
+    answer = netfit.estimate(model, mode="train", batch=1024, device="cpu", options={"compile": True})
+    assert scores < requested(answer) < 2.1 * scores

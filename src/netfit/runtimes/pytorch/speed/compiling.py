@@ -191,6 +191,13 @@ class _Call:
         self.tape.outside.clear()
         return [_over(held[value], (torch.uint8, 0, (0,), (1,))) for value in self.passes.saved]
 
+    def zeros_for(self, tangent: int) -> UntypedStorage:
+        with without_modes():
+            storage = _new_storage(self.tape.sizes[tangent])
+        entry = self.ledger.watch(storage, self.ledger.home)
+        self.ledger.charge(entry, storage.nbytes(), self.recorder.origin(), "zeros for an unused output")
+        return storage
+
     def backward(self, held: dict[int, Any]) -> list[Tensor | None]:
         self._play(self.passes.backward, held, {each[0] for each in self.gradients if each}, {})
         return [each and _over(held[each[0]], each[1]) for each in self.gradients]
@@ -265,15 +272,17 @@ class _Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *_inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
+        ctx.set_materialize_grads(False)  # Autograd would hold its zeros for the whole pass.
         ctx.save_for_backward(*call.forward())
         outputs, call.outputs = tuple(call.outputs), []
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
-        values = (*call.passes.saved, *call.tangents)
-        held = dict(zip(values, (each.untyped_storage() for each in (*ctx.saved_tensors, *tangents)), strict=True))
+        held = {value: each.untyped_storage() for value, each in zip(call.passes.saved, ctx.saved_tensors, strict=True)}
+        for value, tangent in zip(call.tangents, tangents, strict=True):
+            held[value] = call.zeros_for(value) if tangent is None else tangent.untyped_storage()
         ctx.maybe_clear_saved_tensors()
         return None, *call.backward(held)
 

@@ -62,14 +62,6 @@ class Tape(Interceptor):  # type: ignore[no-untyped-call]
         self.inputs: dict[Any, int] = {}
         """The first value of each storage that came from outside."""
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        self.note(func, args, kwargs, result)
-        return result
-
     def value_of(self, tensor: Tensor) -> int | None:
         if (storage := self.storage_of(tensor)) is None:
             return None
@@ -116,13 +108,20 @@ class _Decomposing(Tape):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        expand = func.decompose if describe(func).is_composite else decompositions().get(func)
-        if expand and not func.is_view:
+        own = None if func.is_view else decompositions().get(func)
+        if expand := func.decompose if describe(func).is_composite else own:
             with self:
                 if (result := expand(*args, **kwargs or {})) is not NotImplemented:
                     return result
-        self._kept.append([args, result := super().__torch_dispatch__(func, types, args, kwargs)])
+        self._kept.append([args, result := func(*args, **kwargs or {})])
+        self.note(aten.where.self if self._marks_a_constant(func, args) else func, args, kwargs or {}, result)
         return result
+
+    def _marks_a_constant(self, func: Any, args: Sequence[Any]) -> bool:
+        """As the gradient of a loss does. Inductor makes that elementwise (`scatter_upon_const_tensor`)."""
+        if func is not aten.scatter.value:
+            return False
+        return any(self.value_of(args[0]) in step.writes and not step.reads for step in self.steps)
 
 
 class _Expansion(NamedTuple):
