@@ -141,3 +141,19 @@ def test_a_compiled_loss_keeps_one_copy_of_the_scores_and_makes_one_gradient():
     model, scores = Calls(forward, head=nn.Linear(4, 4096)), 1024 * 4096 * 4
     answer = netfit.estimate(model, mode="train", batch=1024, device="cpu", options={"compile": True})
     assert scores < requested(answer) < 2.1 * scores
+
+
+def test_a_compiled_block_inside_a_checkpoint_inside_fsdp():
+    def forward(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return self.head(x)
+
+    model = Calls(forward, blocks=nn.ModuleList(gated() for _ in range(3)), head=nn.Linear(64, 8))
+    eager, compiled = (
+        netfit.estimate(model, mode="train", batch=8192, options={"compile": each, "parallel": "fsdp"})
+        for each in (False, True)
+    )
+    assert "eager" not in " ".join(compiled.replay.warnings)
+    assert sizes(compiled, "gradients of parameters") == sizes(eager, "gradients of parameters")
+    assert requested(compiled) < requested(eager)

@@ -138,6 +138,10 @@ def _explaining(network: Network, settings: PyTorchSettings, recorder: Recorder)
             remedy = f"It is built for one size of input; for this one, write {other}"
         elif settings.batch == 1 and layer and "BatchNorm" in layer.kind and isinstance(error, ValueError):
             remedy = "Batch norm cannot train on one value; add --batch 2, or more"
+        if settings.options.parallel:
+            remedy += (
+                f". If it runs without `parallel`, the model or optimizer may not suit {settings.options.parallel}"
+            )
         raise SettingError(
             f"{network.name} fails{place} on a batch of {settings.batch} with input {shape} "
             f"({summary(error)}). {remedy}"

@@ -97,7 +97,7 @@ def _compile_parts(recorder: Recorder, module: nn.Module) -> None:
     for child in module.children():
         if type(child).forward is nn.Module.forward:
             _compile_parts(recorder, child)
-        else:
+        elif next(child.parameters(), None) is not None:
             compile_in_place(recorder, child)
 
 
@@ -141,7 +141,9 @@ class _Call:
     def __init__(self, recorder: Recorder, forward: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.recorder, self.ledger = recorder, recorder.ledger
         self.tape = tape = DeviceTape(recorder)
+        self._originals: dict[int, Tensor] = {}
         with _leaving_no_trace(recorder), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, tape.unpack):
+            args, kwargs = tree_map_only(Tensor, self._cut_off, (args, kwargs))
             with tape:
                 self.result = forward(*args, **kwargs)
             made = [storage for storage in tape.latest if storage not in tape.inputs]
@@ -157,11 +159,20 @@ class _Call:
             _known[key] = split(tape, ends)
         self.passes = _known[key]
 
+    def _cut_off(self, argument: Tensor) -> Tensor:
+        """A stand-in without the argument's hooks, which must not take the taped backward pass for the real one."""
+        if argument.grad_fn is None:
+            return argument
+        leaf = argument.detach().requires_grad_()
+        self._originals[id(leaf)], self.tape.outside[id(leaf)] = argument, leaf
+        return leaf
+
     def _differentiate(self) -> None:
         """Tape the backward pass, and cut the result off from the eager graph."""
         tape = self.tape
-        outputs = {id(each): each for each in tensors_in(self.result) if each.grad_fn and id(each) not in tape.outside}
-        outputs = {key: each for key, each in outputs.items() if tape.storage_of(each) not in (None, *tape.inputs)}
+        outputs = {id(each): each for each in tensors_in(self.result) if each.grad_fn or id(each) in self._originals}
+        if any(tape.storage_of(each) in (None, *tape.inputs) or each.is_leaf for each in outputs.values()):
+            raise NotImplementedError("a view of an input is returned")
         self.inputs = [each for each in tape.outside.values() if each.requires_grad and _is_from_outside(each, tape)]
         tangents = [torch.empty_like(each) for each in outputs.values()]
         self.tangents = tuple(value for value in map(tape.value_of, tangents) if value is not None)
@@ -176,7 +187,8 @@ class _Call:
 
     def run(self) -> Any:
         result, self.result, before = self.result, None, self.outputs
-        inputs, self.inputs = self.inputs, []
+        inputs = [self._originals.get(id(each), each) for each in self.inputs]
+        self.inputs, self._originals = [], {}
         if not any(self.gradients):
             self.forward()
             return result

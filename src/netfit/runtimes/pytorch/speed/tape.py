@@ -22,7 +22,7 @@ from netfit.formats.pytorch.internals import (
     written_arguments,
 )
 from netfit.formats.pytorch.weightless import META, map_tensors
-from netfit.memory import Buffer, Category
+from netfit.memory import Buffer
 from netfit.runtimes.pytorch.feeding import tensors_in
 from netfit.runtimes.pytorch.tracing.ledger import Origin
 from netfit.runtimes.pytorch.tracing.operators import Effect, describe, signature
@@ -175,6 +175,8 @@ class DeviceTape(Tape):  # type: ignore[no-untyped-call]
         self.outside: dict[int, Tensor] = {}
         """The tensors that it was given or has reached for, as autograd knows them."""
         self.first_node = next_node_number()
+        self._caller = current_node()
+        """Not None if a checkpoint around the module is recomputing it."""
         self._unpacked: tuple[Any, list[int | None]] = None, []
 
     def unpack(self, saved: Tensor) -> Tensor:
@@ -190,11 +192,11 @@ class DeviceTape(Tape):  # type: ignore[no-untyped-call]
         kwargs, made, node = kwargs or {}, self.recorder.trace.buffers, current_node()
         operands, first = tensors_in([args, list(kwargs.values())]), len(made)
         values = list(map(self.value_of, operands))
-        if node is None:
+        if node is self._caller:
             self.outside |= {id(each): each for each in operands if self.storage_of(each) in self.inputs}
         result = func(*args, **kwargs)
         origin = self.recorder.origin()
-        more = {"origin": origin, "is_recomputed": node is not None and origin.category is Category.ACTIVATIONS}
+        more = {"origin": origin, "is_recomputed": node is not self._caller and torch.is_grad_enabled()}
         if expansion := _expansion(func, args, kwargs):
             self._add(expansion, values, result, more)
         else:
