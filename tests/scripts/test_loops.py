@@ -86,6 +86,15 @@ def test_a_leak_is_carried_to_the_loops_end(script, keeping, name):
     assert full == pytest.approx(1500 * room / requested(whole), rel=0.05)
 
 
+def test_a_generator_tells_the_loop_that_it_feeds_how_long_it_is(script):
+    feeding = "def feed():\n    for _ in range(9000):\n        yield batch()\n"
+    answer = script(
+        f"{TRAINING}{feeding}kept = []\nfor x in feed():\n    kept.append(model(x).detach())", budget="2GiB"
+    )
+    full = re.search(r"step ([\d,]+) of 9,000", finding(answer, "leak").message)[1]
+    assert 1750 < int(full.replace(",", "")) < 1800
+
+
 def test_a_leak_in_a_loop_of_unknown_length_is_a_lower_bound(script):
     answer = script(f"{TRAINING}kept = []\nwhile True:\n    kept.append(model(batch()).sum())")
     assert answer.verdict == "unknown"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ def model_or_script(model: str | None, settings: dict[str, Any]) -> Any:
     seconds = settings.pop("seconds")
     if model is None and len(words) == 1 and not words[0].endswith(".py") and " " not in words[0]:
         model, words = words[0], ()  # A model whose name begins with a dash.
+    if model in ("python", "python3", "torchrun", "accelerate") and not os.path.isfile(model):
+        raise SettingError(f"put `--` before a command of your own, as in: --device t4 -- {model} train.py")
     if model is not None and words:
         raise SettingError(f"give either {model} or a command after `--`, and not both")
     if model is None and not words:

@@ -20,7 +20,7 @@ _BY_SUFFIX = {".cfg": "darknet", ".prototxt": "caffe", ".pbtxt": "caffe", ".onnx
 _WEIGHTS_ALONE = {".weights": ".cfg", ".caffemodel": ".prototxt", ".solverstate": ".prototxt"}
 _WRONG_SUFFIXES = {
     ".data": "is not a network; pass the .cfg or the .onnx file that it goes with",
-    ".py": "is Python source, which netfit does not run as a file; name what builds the model, as module:factory",
+    ".py": "is Python source; run it as a script with `-- python FILE`, or name a model in it as FILE:factory",
     **dict.fromkeys((".pt", ".pth", ".pkl"), f"is named like {_PICKLE}"),
 }
 

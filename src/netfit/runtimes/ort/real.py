@@ -15,7 +15,7 @@ from netfit.formats import Model
 from netfit.plain_session import PlainSession, Script
 from netfit.runtimes import RealRun
 from netfit.runtimes.ort.options import OrtSettings, session_lines
-from netfit.runtimes.ort.real_inputs import _read, input_parts
+from netfit.runtimes.ort.real_inputs import input_parts, read_part
 from netfit.runtimes.ort.session import input_sequence
 
 ort = require("onnxruntime", "onnxruntime", "running a model in ONNX Runtime")
@@ -49,7 +49,7 @@ class OrtRun(PlainSession, RealRun):
                 folder = Path(tempfile.mkdtemp(prefix="netfit-"))
                 weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
             arrays[name] = str(folder / f"input-{index}.npy")
-            np.save(arrays[name], np.asarray(_read(name, part, types[name]), order="C"))
+            np.save(arrays[name], np.asarray(read_part(name, part, types[name]), order="C"))
         script = Script(
             path=str(model.path),
             lines=session_lines(settings, str(model.path)),

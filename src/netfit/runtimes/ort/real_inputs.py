@@ -70,7 +70,7 @@ def observed_shapes(model: Model[Any], settings: OrtSettings) -> Frozen:
     known = _observations(source)
     if key not in known:
         types = {str(value.name): value.dtype or ir.DataType.FLOAT for value in source.graph.inputs}
-        feed = {name: _read(name, part, types[name]) for name, part in input_parts(model, settings).items()}
+        feed = {name: read_part(name, part, types[name]) for name, part in input_parts(model, settings).items()}
         known[key] = tuple(zip(names, _probe(model.path, feed, names), strict=True))
     return known[key]
 
@@ -98,7 +98,7 @@ def _open_tensors(source: Source, resolved: Resolved) -> list[str]:
     return [str(value.name) for node, value in pairs if value.name and is_tensor(node, value)]
 
 
-def _read(name: str, part: Part, dtype: ir.DataType) -> Array:
+def read_part(name: str, part: Part, dtype: ir.DataType) -> Array:
     if dtype == ir.DataType.STRING:
         return part.read()
     if not np.can_cast(part.dtype, dtype.numpy(), "same_kind"):

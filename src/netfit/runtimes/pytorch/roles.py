@@ -15,4 +15,5 @@ class TensorRole(Role):
     NCCL = "NCCL's buffers"
     SOFTMAX = "softmax output"
     LOG_SOFTMAX = "log_softmax output"
+    SKIPPED = "kept by the steps that were skipped"
     LOSS_GRADIENT = "gradient of the loss"

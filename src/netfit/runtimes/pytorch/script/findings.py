@@ -18,15 +18,15 @@ _SEGMENT_ENDS = 64 * MIB
 
 def findings(outcome: Outcome, budget: int | None, timeline: Timeline) -> list[Finding]:
     seen, moment = outcome.seen, fullest_moment(timeline)
-    of_the_model = [buffer for buffer in timeline.live_at(moment) if buffer.layer is not None]
+    fullest = timeline.live_at(moment)
     found = [
-        *_without_no_grad(seen, of_the_model),
+        *_without_no_grad(seen, fullest),
         *(_leak(growth, budget, timeline) for growth in seen.growths.values()),
         *_kept_outputs(seen, timeline, moment),
         *_evaluation(seen, timeline, moment),
         *_fragmentation(outcome, timeline),
         *saved_activations(outcome.recording, timeline),
-        *at_the_peak(of_the_model),
+        *at_the_peak([buffer for buffer in fullest if buffer.layer is not None]),
     ]
     return [finding for finding in found if is_notable(finding, timeline)]
 
@@ -55,7 +55,7 @@ def _leak(growth: Growth, budget: int | None, timeline: Timeline) -> Finding:
     size = growth.step_bytes * (steps or growth.seen)
     if growth.is_graph:
         advice = "A loss or an output is kept with its graph. Keep `loss.item()` or `output.detach()` in its place."
-        return Finding("kept-graph", message, size, advice, replaces=["later-growth"])
+        return Finding("kept-graph", message, size, advice, replaces=["later-growth", "largest-category"])
     return Finding("leak", message, size, "Keep less, or move it to the host with `.cpu()`.", replaces=["later-growth"])
 
 

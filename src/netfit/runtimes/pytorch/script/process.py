@@ -55,7 +55,10 @@ _ENVIRONMENT = {
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
 }
-_IN_SCRATCH = ("TMPDIR", "HF_DATASETS_CACHE", "MPLCONFIGDIR", "TORCHINDUCTOR_CACHE_DIR", "MLFLOW_TRACKING_URI")
+_IN_SCRATCH = (
+    "TMPDIR", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE", "MPLCONFIGDIR", "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "MLFLOW_TRACKING_URI",
+)  # fmt: skip
 """A dataset that a model has mapped would otherwise be cached with made-up values."""
 
 

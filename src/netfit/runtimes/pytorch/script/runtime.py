@@ -19,6 +19,7 @@ from netfit.runtimes.options import count, flag, number
 from netfit.runtimes.pytorch.parallel.options import GPU_COUNTS, MOST_GPUS
 from netfit.runtimes.pytorch.pressure import first_refused
 from netfit.runtimes.pytorch.recording import as_replay
+from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.runtimes.pytorch.script.findings import findings
 from netfit.runtimes.pytorch.script.messages import Outcome, Request
 from netfit.runtimes.pytorch.script.process import Child
@@ -176,7 +177,9 @@ def _caveats(outcome: Outcome, settings: ScriptSettings, timeline: Timeline) -> 
     if settings.budget is not None and settings.device.is_gpu:
         refused = first_refused(outcome.recording.trace, max(settings.budget - timeline.baseline_bytes, 0))
         if refused and refused.site:
-            yield f"It would run out of memory at {refused.site}, asking for {format_size(refused.size)}."
+            when = f"asking for {format_size(refused.size)}"
+            when = "in a later step" if refused.role is TensorRole.SKIPPED else when
+            yield f"It would run out of memory at {refused.site}, {when}."
     elif settings.budget is not None:
         moment = next((moment for moment, size in enumerate(timeline.process) if size > settings.budget), None)
         latest = [buffer for buffer in timeline.buffers if moment and buffer.start < moment and buffer.site]

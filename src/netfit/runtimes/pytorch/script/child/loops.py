@@ -23,6 +23,8 @@ from netfit.units import format_names, format_shape
 
 _LEAST_STEPS = 3
 """The first makes the optimizer's state, and two more show whether memory repeats."""
+_STEPS_OF_A_LEAK = 12
+"""Growth that levels off, such as a short queue's, has mostly done so by then."""
 _FEW_EVENTS = 10_000
 """A loop with no more allocations and frees left than this is run to its end."""
 _MANY_EVENTS = 50_000
@@ -169,7 +171,9 @@ class LoopWatch:
         if left is not None and (left < 2 or left * 2 * len(steps[-1].buffers) <= _FEW_EVENTS):
             return False
         is_long = self.is_regular or self._event - self._start > _MANY_EVENTS or len(steps) >= _MOST_STEPS
-        return (self.repeats and not self._growth()) or (is_long and len(steps) > _LEAST_STEPS)
+        return (self.repeats and (not self._growth() or len(steps) >= _STEPS_OF_A_LEAK)) or (
+            is_long and len(steps) > _LEAST_STEPS
+        )
 
     def _force_tests(self) -> bool:
         """Whether a test has yet to pass, as it may only in the first round, where `step > 0` often cancels it."""
@@ -191,7 +195,8 @@ class LoopWatch:
         return self._steps[-2].alive or self._steps[-1].alive
 
     def _peak_growth(self) -> int:
-        return max(self._steps[-1].peak - self._steps[-2].peak if not self.shapes_vary else 0, self._growth())
+        gain = min(after.peak - before.peak for before, after in itertools.pairwise(self._steps[-3:]))
+        return max(0 if self.shapes_vary else gain, self._growth())
 
     @property
     def shapes_vary(self) -> bool:
@@ -207,7 +212,7 @@ class LoopWatch:
         site = max(sites, key=sites.__getitem__, default=None)
         is_graph = len({each.layer for each in kept if each.category is Category.ACTIVATIONS}) > 2
         found = Growth(
-            self.site, site, growth, self.length, self.rounds - 1, self._steps[-1].peak, self._peak_growth(), is_graph
+            self.site, site, growth, self.length, self.rounds - 2, self._steps[-2].peak, self._peak_growth(), is_graph
         )
         for name, other in list(growths.items()):  # A loop and the generator that feeds it see the same growth.
             if name != self.site and (other.site, other.step_bytes) == (site, growth):

@@ -32,7 +32,11 @@ def serve(descriptor: int) -> None:
     connection, parent = Connection(descriptor), os.getppid()
     os.set_inheritable(descriptor, False)
     setup: Setup = connection.recv()
-    landlock.allow_writing_only_in(writable_folders(Path(setup.scratch)))
+    *_, hub = writable = writable_folders(Path(setup.scratch))
+    if importlib.util.find_spec("huggingface_hub"):
+        with contextlib.suppress(OSError):  # Then it cannot be downloaded to, and the script will say so.
+            hub.mkdir(parents=True, exist_ok=True)
+    landlock.allow_writing_only_in(writable)
     threading.Thread(target=_die_with, args=(parent, setup.scratch), daemon=True).start()
     try:
         from netfit.runtimes.pytorch.script.child.driver import ScriptDriver

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from netfit.memory import Buffer
 from netfit.memory.trace import LIVE, Alloc, Event, Free
+from netfit.runtimes.pytorch.roles import TensorRole
 from netfit.runtimes.pytorch.tracing.ledger import Ledger, Origin
 from netfit.units import KIB, MIB, round_up
 
-_LABEL = "kept by the steps that were skipped"
 _CARD_BLOCK = 512
 _GROWTH = 512 * KIB
 """From one written step to the next, a tensor grows by about this much: a quarter of the step between segments."""
@@ -53,7 +53,7 @@ def keep_as_before(ledger: Ledger, kept: Sequence[Buffer], steps: int, *, on_car
 def keep_with(ledger: Ledger, kept: Sequence[Buffer], size: int) -> None:
     """Hold `size` more for as long as the largest of `kept`."""
     largest = max(kept, key=lambda each: each.size)
-    ledger.free_with(largest, ledger.allocate(size, _origin(largest)._replace(layer=None), _LABEL))
+    ledger.free_with(largest, ledger.allocate(size, _origin(largest)._replace(layer=None), TensorRole.SKIPPED))
 
 
 def keep_growing(ledger: Ledger, before: Step, last: Step, steps: int) -> None:
