@@ -43,7 +43,7 @@ def command(
     netfit estimate model.onnx --input 3x512x512 --budget 2GiB
     netfit estimate model.onnx inputs.npz --set concurrency=4
 
-    MODEL is a file, zoo:NAME, torchvision:NAME, timm:NAME, hf:REPO or package.module:factory. The exit code is 1 if
+    MODEL is a file, zoo:NAME, torchvision:NAME, timm:NAME, hf:REPO or file.py:factory. The exit code is 1 if
     it does not fit the card, or if the top of its range is not inside --budget; and 2 if the script fails. For ONNX
     Runtime, FILEs are real inputs, as `netfit run` takes them.
     """

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Self, TypeAlias
 from weakref import WeakKeyDictionary
 
+from netfit.devices.context import Stack
 from netfit.devices.host import usable_cores
 from netfit.errors import SettingError
 from netfit.formats import Model
@@ -78,6 +79,8 @@ class PyTorchScript(Runtime[Script, ScriptOptions]):
     precisions = ("fp32", "fp16", "bf16", "amp", "auto")
     options = ScriptOptions
     search_replays = 12
+    weight_roles = (TensorRole.PARAMETER_GRADIENTS,)
+    stack = Stack.PYTORCH
 
     def __init__(self) -> None:
         self._runs: WeakKeyDictionary[Model[Script], _Runs] = WeakKeyDictionary()
