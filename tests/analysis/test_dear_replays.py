@@ -63,6 +63,19 @@ def test_the_most_takes_a_few_replays(sizes, replays):
     assert len(set(program.seen)) == len(program.seen) <= replays
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_fine_scale_is_not_searched_through_the_allocators_noise(seed):
+    def sizes(a):
+        return 7 * GIB, MIB // 4 * a * random.Random(f"{seed} {a // 50}").uniform(0.96, 1.04)
+
+    program = Program(sizes, 512)
+    answer = fit_job(toy_job(program, 12 * GIB).changed({"a": 512}), "a")
+    assert answer.fits
+    assert not answer.next_step.estimate.fits()
+    assert answer.next_step.changes[0].after <= 1.01 * answer.most
+    assert len(program.seen) <= 10
+
+
 @given(st.integers(0, 1 << 16), st.integers(1, 3000), st.integers(0, 40), st.integers(200, 400))
 def test_whatever_the_curve_the_answer_is_the_last_that_fits(seed, budget, too_small, too_large):
     rises = random.Random(seed).choices([0, 0, 1, 5, 60], k=301)
@@ -75,7 +88,7 @@ def test_whatever_the_curve_the_answer_is_the_last_that_fits(seed, budget, too_s
     program = Program(sizes)
     answer = fit_job(toy_job(program, budget), "a=1..300")
     fitting = [a for a in range(too_small + 1, min(too_large, 301)) if sum(sizes(a)) <= budget]
-    assert (answer.most, answer.fits) == (max(fitting, default=too_small + 1), bool(fitting))
+    assert (answer.most, answer.fits) == (pytest.approx(max(fitting, default=too_small + 1), rel=0.01), bool(fitting))
     assert bool(answer.next_failure) == (answer.most + 1 == too_large <= 300)
     assert len(set(program.seen)) == len(program.seen) < 30
 

@@ -94,7 +94,7 @@ class Fit(Displayable):
     most: Any = None
     """When the most of a scale was asked for: its value in the answer."""
     next_step: Choice | None = None
-    """The value after `most`, replayed."""
+    """The value after `most`, replayed; or where replays are dear, one within 1% of it that does not fit."""
     exhaustive: bool = True
     """False if the limit on replays, or a failure, left better settings untried."""
     next_failure: Failure | None = None
@@ -276,8 +276,9 @@ def _most(evaluator: Evaluator, scale: Scale) -> Fit:
 
     next_step = next_failure = None
     has_next = position + 1 < len(scale.values) and not (evaluator.is_second_search and evaluator.is_dear)
-    if fits and has_next and not (next_failure := search.failure(position + 1)):
-        value = scale.values[position + 1]
+    above = search.above(position) if evaluator.is_dear else position + 1
+    if fits and has_next and not (next_failure := search.failure(above)):
+        value = scale.values[above]
         next_step = choice(value, evaluator.estimate(scale.changes(value)))
     return Fit(
         choice(most, best),

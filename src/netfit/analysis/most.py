@@ -21,6 +21,9 @@ _TRUSTED_GUESSES = 2
 """After this many in a row have erred on one side, the steps towards the other side double."""
 _NEAR_ENOUGH = 0.06
 """A second search stops at a value that leaves no more than this share of the budget."""
+_FINE = 0.01
+"""Values nearer than this share differ by the allocator's luck alone. They are told apart only if that comes cheap."""
+_CHEAP = 6
 _CLOSE = 0.1
 """Between values nearer than this share, jumps in workspace hide how fast memory grows."""
 
@@ -85,11 +88,18 @@ class ScaleSearch:
         ]
         if all(self.failure(index) for index in probes if 0 <= index < self._count):
             raise self._nothing_runs()
-        streak, rose = 0, None
+        streak, rose, is_noisy = 0, None, False
         while (gap := self._gap())[0] + 1 < gap[1] and not self._is_near_enough(gap[0]):
             low, high = gap
-            stride = min(1 << max(streak - _TRUSTED_GUESSES, 0), (high - low) // 2)
+            width = self._width(low, high)
+            if width <= _FINE and len(self._outcomes) >= _CHEAP:
+                break
+            errs = streak > _TRUSTED_GUESSES
+            is_noisy |= errs and width <= 2 * _CLOSE
+            stride = max(int(_FINE * low / 2), 1) << (streak - _TRUSTED_GUESSES) if errs else 1
+            stride = min(stride, (high - low) // 2)
             guess = min(max(self._guess(low, high), low + (stride if rose else 1)), high - (1 if rose else stride))
+            guess = (low + high) // 2 if is_noisy else guess
             self._outcome(guess)
             rises = self._gap()[0] >= guess
             streak, rose = streak + 1 if rises == rose else 1, rises
@@ -98,6 +108,15 @@ class ScaleSearch:
         exhaustive = low + 1 == high and (above is None or (isinstance(above, Outcome) and above.floor_exceeded))
         fits = low >= 0 and self._fits(low)
         return Most(low if fits else high, fits, exhaustive)
+
+    def _width(self, low: int, high: int) -> float:
+        """By what share a value that does not fit is larger than one that does; infinite unless they are such."""
+        is_bracket = low >= 0 and self._fits(low) and high < self._count and not self.failure(high)
+        return self._size(high) / self._size(low) - 1 if is_bracket else math.inf
+
+    def above(self, position: int) -> int:
+        """The nearest position over it that has been replayed: the next, unless the scale is fine and replays dear."""
+        return min((index for index in self._outcomes if index > position), default=position + 1)
 
     def _at_hand(self) -> list[int]:
         """Judge the values that an earlier search has replayed, and give their positions."""

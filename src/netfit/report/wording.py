@@ -193,7 +193,9 @@ def fit_details(fit: Fit) -> list[str]:
         lines.append(f"As given it needs {need(fit.original)}.")
     if fit.next_step:
         step = settings_of(fit.next_step.changes) or "as given"
-        lines.append(f"The next step up, {step}, needs {need(fit.next_step.estimate)}.")
+        lines.append(
+            f"The next step up{' that was tried' * fit.replays_are_dear}, {step}, needs {need(fit.next_step.estimate)}."
+        )
     elif fit.fits and fit.most is not None and not fit.next_failure:
         has_range = any(fit.ranges.values())
         lines.append("The range given has no larger step." if has_range else "The runtime accepts no larger step.")
