@@ -1,6 +1,6 @@
 """The engine beside ONNX Runtime's defaults, and OpenVINO and ncnn where installed: time and resident memory.
 
-    python -m benchmarks.engine [large] [transformers] [leela] [small] [curve] [--folder DIR] [--rounds N] [--no-peers]
+    python -m benchmarks.engine [large] [transformers] [leela] [small] [curve] [--folder DIR] [--rounds N] [--threads N]
 
 Each side runs in a fresh process on two threads, on the same ONNX file, and the sides take turns in each round.
 A time is the best run of any round, and memory is the highest peak. Every side's outputs are checked against the first
@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import netfit
+from benchmarks.engine_child import THREADS
 from benchmarks.engine_models import model_file
 from netfit import formats
 from netfit.formats.onnx.inputs import Inputs
@@ -66,7 +67,12 @@ class Bench:
             "settings": settings,
             "results": str(results),
         }
-        command = [sys.executable, "-m", "benchmarks.engine_child", json.dumps({**job, "runs": 3, "seconds": 1.5})]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.engine_child",
+            json.dumps({**job, "threads": self.given.threads, "runs": 3, "seconds": 1.5}),
+        ]
         child = subprocess.run(command, capture_output=True, text=True, check=False)
         if child.returncode:
             print(f"{self.name}, {label}: failed: {(child.stderr.strip().splitlines() or [child.returncode])[-1]}")
@@ -106,7 +112,7 @@ class Bench:
 
 
 def large(given: argparse.Namespace) -> None:
-    for name in LARGE:
+    for name in given.only or LARGE:
         bench = Bench(name, given)
         for _ in range(given.rounds):
             fifth = bench.measure("ONNX Runtime", "onnxruntime")["peak"] // 5
@@ -123,7 +129,6 @@ def transformers(given: argparse.Namespace) -> None:
         for _ in range(given.rounds):
             bench.measure("ONNX Runtime", "onnxruntime")
             bench.measure(f"netfit in {budget // MIB} MiB", process_budget=budget)
-            bench.measure("netfit, with room")
         bench.report("peak")
 
 
@@ -141,7 +146,7 @@ def leela(given: argparse.Namespace) -> None:
 
 
 def small(given: argparse.Namespace) -> None:
-    for name in SMALL:
+    for name in given.only or SMALL:
         bench = Bench(name, given)
         for _ in range(given.rounds):
             bench.measure("ONNX Runtime", "onnxruntime")
@@ -190,7 +195,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", help=", ".join(suites))
     parser.add_argument("--folder", type=Path, help="where the models are kept between runs")
+    parser.add_argument("--only", action="append", metavar="MODEL", help="in place of those of `large` or `small`")
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--threads", type=int, default=THREADS, help="1 counts processor time, for a busy machine")
     parser.add_argument("--no-peers", action="store_true", help="leave out OpenVINO and ncnn")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

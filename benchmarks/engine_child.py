@@ -23,7 +23,7 @@ def onnxruntime_side(job):
 
     def load():
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = THREADS
+        options.intra_op_num_threads = job["threads"]
         session = onnxruntime.InferenceSession(job["path"], options)
         return lambda feeds: session.run(None, feeds)
 
@@ -37,7 +37,7 @@ def openvino_side(job):
         core = openvino.Core()
         model = core.read_model(job["path"])
         model.reshape(job["inputs"])
-        config = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
+        config = {"INFERENCE_NUM_THREADS": job["threads"], "INFERENCE_PRECISION_HINT": "f32"}
         request = core.compile_model(model, "CPU", config).create_infer_request()
         return lambda feeds: list(request.infer(feeds, share_inputs=True).values())
 
@@ -49,7 +49,7 @@ def ncnn_side(job):
 
     def load():
         net, stem = ncnn.Net(), job["path"].removesuffix(".onnx")
-        net.opt.num_threads, net.opt.use_vulkan_compute = THREADS, False
+        net.opt.num_threads, net.opt.use_vulkan_compute = job["threads"], False
         if net.load_param(f"{stem}.ncnn.param") or net.load_model(f"{stem}.ncnn.bin"):
             raise SystemExit("ncnn cannot load it")
 
@@ -70,7 +70,7 @@ def netfit_side(job):
         settings = dict(job["settings"])
         if "process_budget" in settings:
             settings["budget"] = max(settings.pop("process_budget") - memory("VmRSS"), 1)
-        session = Session(job["path"], input=job["inputs"], threads=THREADS, **settings)
+        session = Session(job["path"], input=job["inputs"], threads=job["threads"], **settings)
         job["plan"] = session.plan.to_dict()
         return lambda feeds: list(session.run(feeds).values())
 
@@ -92,10 +92,11 @@ def main() -> None:
     before, start = memory("VmRSS"), time.perf_counter()
     run = load()
     load_seconds, times = time.perf_counter() - start, []
+    clock = time.process_time if job["threads"] == 1 else time.perf_counter
     while len(times) < job["runs"] or sum(times[1:]) < job["seconds"]:
-        results, start = None, time.perf_counter()
+        results, start = None, clock()
         results = run(feeds)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     figures = {"peak": memory("VmHWM"), "added": memory("VmHWM") - before, "load_seconds": load_seconds}
     figures |= {"best": min(times), "median": statistics.median(times[1:]), "plan": job.get("plan")}
     np.savez(job["results"], *results)
