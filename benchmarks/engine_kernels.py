@@ -32,21 +32,23 @@ def network(side: int, channels: int, size: int, groups: int):
 def milliseconds(layer: tuple[int, int, int, int], algorithm: Algorithm, kernels: Kernels) -> str:
     feeds = {"x": np.ones((1, layer[1], layer[0], layer[0]), np.float32)}
     runner = Runner(PlanRequest(None, kernels, 1, algorithm=algorithm), "fp32", 0)
-    program, times = runner.prepare(network(*layer), {"x": feeds["x"].shape}), []
+    runner.prepare(network(*layer), {"x": feeds["x"].shape})
+    times = []
     for _ in range(5):
         start = time.process_time()
-        program.run(feeds)
+        runner.run(feeds)
         times.append(time.process_time() - start)
-    return f"{min(times) / DEPTH * 1e3:8.2f} ({program.plan.seconds / DEPTH * 1e3:6.2f})"
+    return f"{min(times) / DEPTH * 1e3:8.2f} ({runner.plan.seconds / DEPTH * 1e3:6.2f})"
 
 
 def main() -> None:
     kinds = [Kernels.COMPILED] * bool(load_loops()) + [Kernels.NUMPY]
     print(f"{'ms a layer: measured (predicted)':40}", *(f"{kind:>17}" for kind in kinds))
     for layer in LAYERS:
-        algorithms = list(Algorithm)[3 if layer[3] > 1 else 0 if layer[2] == 3 else 2 : 4]
+        algorithms = list(Algorithm)[4 if layer[3] > 1 else 0 if layer[2] == 3 else 2 : 5]
         for algorithm in algorithms:
-            print(f"{layer!s:22} {algorithm:17}", *(milliseconds(layer, algorithm, kind) for kind in kinds), flush=True)
+            able = [kind for kind in kinds if kind is Kernels.COMPILED or algorithm is not Algorithm.PACKED]
+            print(f"{layer!s:22} {algorithm:17}", *(milliseconds(layer, algorithm, kind) for kind in able), flush=True)
 
 
 if __name__ == "__main__":

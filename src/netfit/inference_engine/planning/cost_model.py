@@ -1,7 +1,8 @@
 """How long work should take, in seconds on one thread.
 
 The figures rank plans and promise no time. They come from timings on an AMD EPYC (Zen 3, AVX2) with OpenBLAS 0.3.31;
-`python -m benchmarks.engine_kernels` prints them beside measured times. Those for a GPU have not been measured.
+`python -m benchmarks.engine_kernels` prints them beside measured times. The packed product was timed on Zen 4.
+Those for a GPU have not been measured.
 """
 
 from __future__ import annotations
