@@ -9,6 +9,7 @@ above what importing NumPy and ONNX Runtime leaves; the range must hold every on
 netfit's constants were set on the `tuning` group alone. Errors on the `seen` group prompted changes to the model of the
 heap, so it is not a blind test. The `fresh` group is blind for the estimate, but its misses prompted the wider range
 that networks of equal weights have.
+Its misses on a processor with AVX-512 prompted the option `channel_block`.
 """
 
 import argparse
