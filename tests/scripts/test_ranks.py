@@ -58,7 +58,7 @@ def held(answer, label):
 @pytest.mark.parametrize(
     ("parallel", "wrapping"),
     [
-        ("ddp", "model = nn.parallel.DistributedDataParallel(model.cuda(), device_ids=[0])"),
+        ("ddp", "model = nn.parallel.DistributedDataParallel(model.to(0), device_ids=[0])"),
         ("fsdp", "[fsdp.fully_shard(each) for each in (*model, model)]"),
         (
             "fsdp1",

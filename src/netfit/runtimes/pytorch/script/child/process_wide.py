@@ -64,6 +64,12 @@ def stand_in_process_wide(pretend: PretendDevice, loops: Loops) -> None:
         makers = [each.__name__ for each in factories()] + [name for name in vars(torch) if name.endswith("_like")]
         for name in {name for name in makers if hasattr(torch, name)} - {"tensor", "as_tensor"}:
             patches.wrap(torch, name, _with_numbered_card)
+        patches.wrap(nn.Module, "to", _to_numbered_card)
+
+
+def _to_numbered_card(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    args = (as_device(args[0]), *args[1:]) if args and type(args[0]) is int else args
+    return _with_numbered_card(original, module, *args, **kwargs)
 
 
 def _with_numbered_card(original: Any, *args: Any, **kwargs: Any) -> Any:
