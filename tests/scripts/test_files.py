@@ -37,6 +37,7 @@ def folder(tmp_path):
         "os.mkdir('out'); os.chdir('out'); open('a', 'w').close(); assert os.listdir() == ['a']",
         "file = tempfile.NamedTemporaryFile(dir='.', delete=False); file.close(); os.replace(file.name, 'best.pt')",
         "import numpy; numpy.save('best', [1, 2]); assert numpy.load('best.npy').sum() == 3",
+        "import sqlite3; sqlite3.connect('runs/a.db').execute('create table a (b)'); assert os.stat('runs/a.db')[6]",
         "os.write(os.open(log, os.O_RDWR), b'A'); assert log.read_text() == 'A week'",
     ],
 )

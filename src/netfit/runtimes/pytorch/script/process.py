@@ -21,7 +21,8 @@ from netfit.formats.script import Launch
 from netfit.runtimes.pytorch.script.messages import Outcome, Progress, Request, Setup
 from netfit.units import format_size
 
-_GRACE_SECONDS = 20
+_IMPORT_SECONDS = 120
+_GRACE_SECONDS = 10
 """Past its limit, for the child to stop by itself and send what it has seen."""
 _OUTPUT_SHOWN = 600
 
@@ -109,12 +110,14 @@ class Child:
 
     def _wait(self, seconds: float, title: str) -> Outcome:
         start, doing = time.monotonic(), "importing"
-        while (elapsed := time.monotonic() - start) < seconds + _GRACE_SECONDS:
-            _show(f"{elapsed:.0f} s, {doing}: {title}")
+        deadline = start + seconds + _IMPORT_SECONDS
+        while (now := time.monotonic()) < deadline:
+            _show(f"{now - start:.0f} s, {doing}: {title}")
             message = self._connection.recv() if self._connection.poll(0.5) else None
             if isinstance(message, Outcome):
                 return message
             if isinstance(message, Progress):
+                deadline = min(deadline, now + seconds + _GRACE_SECONDS)
                 doing = f"{format_size(message.live_bytes)} in use at {message.site or 'a library'}"
             elif isinstance(message, str):
                 raise NetfitError(message.replace("{output}", self.last_output()))

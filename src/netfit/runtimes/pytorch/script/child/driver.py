@@ -8,6 +8,7 @@ import os
 import runpy
 import signal
 import sys
+import time
 import traceback
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
@@ -109,13 +110,14 @@ class ScriptDriver:
 
     @contextmanager
     def _timed(self, seconds: float, connection: Connection) -> Any:
-        ticks = iter(range(max(round(seconds / _TICK) - 1, 0)))
+        deadline = time.monotonic() + seconds
 
         def tick(*_: Any) -> None:
-            if next(ticks, None) is None:
+            if time.monotonic() >= deadline:
                 raise _OutOfTime
             connection.send(Progress(self.sites.current(), self.recorder.trace.live_bytes))
 
+        connection.send(Progress(None, 0))
         signal.signal(signal.SIGALRM, tick)
         signal.setitimer(signal.ITIMER_REAL, min(_TICK, seconds), _TICK)
         try:

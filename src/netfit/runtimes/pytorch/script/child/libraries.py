@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -10,6 +11,7 @@ from netfit.runtimes.pytorch.pretend import PretendDevice
 from netfit.runtimes.pytorch.pretend.imports import when_imported
 from netfit.runtimes.pytorch.pretend.patches import Patches
 from netfit.runtimes.pytorch.script.child.loops import Loops
+from netfit.runtimes.pytorch.script.child.overlay import Overlay
 from netfit.runtimes.pytorch.script.child.pretrained import Pretrained
 from netfit.runtimes.pytorch.script.child.trainers import cut_generation, cut_lightning, cut_transformers
 from netfit.runtimes.pytorch.script.child.weight_files import WeightFiles
@@ -22,6 +24,9 @@ def install(pretend: PretendDevice, loops: Loops, files: WeightFiles) -> None:
     when_imported(
         {
             "safetensors": files.stand_in_for_safe_open,
+            "tokenizers": partial(_overlay_tokenizers, patches, files.overlay),
+            "cv2": lambda cv2: _redirect(patches, cv2, "imwrite", files.overlay.for_writing),
+            "sqlite3": lambda sqlite3: _redirect(patches, sqlite3, "connect", files.overlay.for_database),
             "safetensors.torch": files.stand_in_for_safetensors,
             "torchvision.models._api": pretrained.torchvision,
             "timm.models._builder": pretrained.timm,
@@ -35,6 +40,20 @@ def install(pretend: PretendDevice, loops: Loops, files: WeightFiles) -> None:
             "pytorch_lightning.trainer.trainer": partial(cut_lightning, patches, loops),
         }
     )
+
+
+def _redirect(patches: Patches, owner: Any, name: str, find: Callable[[Any], Any], position: int = 0) -> None:
+    """For compiled code that opens the file named at `position` among its arguments."""
+
+    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(*(find(each) if index == position else each for index, each in enumerate(args)), **kwargs)
+
+    patches.wrap(owner, name, call, static=isinstance(owner, type) and not position)
+
+
+def _overlay_tokenizers(patches: Patches, overlay: Overlay, module: Any) -> None:
+    _redirect(patches, module.Tokenizer, "save", overlay.for_writing, 1)
+    _redirect(patches, module.Tokenizer, "from_file", overlay.for_reading)
 
 
 def _upload_nothing(patches: Patches, module: Any) -> None:

@@ -83,6 +83,13 @@ class Overlay:
         with self._plainly():
             return self._target(path, keep=False)
 
+    def for_database(self, path: Any) -> Any:
+        """Where SQLite may change a file. Its names for what is no plain file are left as they are."""
+        if os.fsdecode(path).startswith((":", "file:")):
+            return path
+        with self._plainly():
+            return self._target(path, keep=True)
+
     @contextmanager
     def _plainly(self) -> Iterator[None]:
         """Inside, `os` is itself."""

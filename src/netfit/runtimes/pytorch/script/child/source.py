@@ -21,9 +21,14 @@ def instrument_users_modules(loops: Loops, sites: Sites) -> None:
 
     def get_code(loader: SourceFileLoader, name: str | None) -> CodeType | None:
         path = str(loader.path)
-        return compiled(loader.get_data(path), path, sites) if is_users(path) else original(loader, name)  # type: ignore[arg-type]
+        return compiled(loader.get_data(path), path, sites) if _has_loops_to_cut(path) else original(loader, name)  # type: ignore[arg-type]
 
     SourceFileLoader.get_code = get_code  # type: ignore[assignment,method-assign]
+
+
+def _has_loops_to_cut(path: str) -> bool:
+    """The user's files, and the pipelines of diffusers, each of which has a denoising loop of its own."""
+    return is_users(path) or ("/diffusers/pipelines/" in path and not path.endswith(("utils.py", "__init__.py")))
 
 
 def compiled(source: bytes | str, file: str, sites: Sites) -> CodeType:
