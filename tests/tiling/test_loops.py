@@ -118,6 +118,12 @@ def test_a_dimension_that_the_cut_depends_on_is_fixed(tmp_path):
         session(written(tiled, tmp_path)).run(None, random_feeds(original, batch=2, tokens=200))
 
 
+def test_a_joined_tensor_declares_no_shape_for_a_runtime_to_plan_by(tmp_path):
+    original = widening("float[tokens,8] x", BLOCK.replace("y =", "n =") + "  y = Softmax<axis=0>(n)")
+    declared = written(tiler_of(original, tmp_path, tokens=200).tile(1), tmp_path).graph.value_info
+    assert [each.type.tensor_type.HasField("shape") for each in declared if each.name == "n"] == [False]
+
+
 def test_the_oldest_opset_is_tiled(tmp_path):
     original = widening("float[tokens,8] x", BLOCK, opset=11)
     tiled = tiler_of(original, tmp_path, tokens=203).tile(1)

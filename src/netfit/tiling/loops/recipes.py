@@ -23,11 +23,6 @@ class Tensor(NamedTuple):
         length = self.lengths[axis]
         return length.factor if length and not length.dimensions else None
 
-    def declared(self, axis: int) -> int | str | None:
-        """An axis as a file declares it: a number, a free dimension, or nothing."""
-        length = self.lengths[axis]
-        return length.dimensions[0] if length and length[0] == len(length.dimensions) == 1 else self.fixed(axis)
-
 
 class Recipe(NamedTuple):
     """All that writing one loop takes. It names no node, so it serves for any copy of the graph."""

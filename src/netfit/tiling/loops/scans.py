@@ -112,7 +112,8 @@ class ScanWriter:
             offsets = emit.op("Reshape", emit.multiply(emit.count_to(planes), window), np.array([-1, 1]))
             stack = emit.op("Gather", emit.op("Flatten", stack, axis=axis + 2), emit.op("Add", offsets, picked))
         whole = emit.op("Reshape", stack, emit.vector(shape))
-        whole.type, whole.shape = ir.TensorType(tensor.dtype), ir.Shape(map(tensor.declared, axes))
+        # No shape is declared: ONNX Runtime would keep dead buffers for later tensors of that shape, and hold more.
+        whole.type = ir.TensorType(tensor.dtype)
         return whole
 
     def _replace(self, piece: ir.Value, whole: ir.Value) -> None:
