@@ -13,10 +13,10 @@ import psutil
 from netfit import exporting
 from netfit.budgeted_run import Session, lower
 from netfit.budgeted_run.feeds import tensor_inputs
-from netfit.budgeted_run.files import Part, find_parts
 from netfit.devices.host import available_memory
 from netfit.errors import SettingError, require
 from netfit.formats import Lowering, Model
+from netfit.formats.onnx.input_files import Part, find_parts
 from netfit.formats.onnx.inputs import Inputs
 from netfit.formats.onnx.weights import Array
 from netfit.inference_engine.budget import ShortfallError

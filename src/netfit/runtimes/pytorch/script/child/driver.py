@@ -38,7 +38,7 @@ from netfit.units import MIB
 _REAL_FLOATS = 4 * MIB
 """Beside a GPU, samples are really made on the host, so that a dataset's own code works on them."""
 _TICK = 0.5
-_TRACING_WORDS = ("meta", "fake", "cuda", "nvidia", "triton", "accelerator")
+_TRACING_WORDS = ("meta", "fake", "cuda", "nvidia", "triton", "accelerator", "sparse")
 """In an error's text they point at the pretence."""
 
 
