@@ -72,6 +72,13 @@ def test_8bit_adamw_keeps_two_bytes_for_each_weight_of_a_large_parameter(tmp_pat
     assert most(answer, "optimizer") == 2 * large + 8 * large // 256 + 8 * small
 
 
+def test_an_older_card_is_told_that_bf16_costs_it_the_fused_kernel(tmp_path):
+    model = saved(tmp_path, LLAMA, num_key_value_heads=4)
+    bf16, fp16 = (on_card(model, device="t4", input=2048, precision=each) for each in ("bf16", "fp16"))
+    assert requested(bf16) > 4 * requested(fp16)
+    assert [any("--precision fp16" in each for each in answer.caveats) for answer in (bf16, fp16)] == [True, False]
+
+
 def test_attention_is_named_and_only_eager_keeps_the_matrix(tmp_path):
     model = saved(tmp_path, LLAMA)
     answers = {

@@ -47,6 +47,14 @@ def test_few_steps_are_traced_and_they_show_what_all_of_them_would(tmp_path, mon
     assert max(few.timeline.reserved) > 1.5 * requested(few)
 
 
+def test_a_growing_cache_is_blamed_for_the_gaps_that_it_leaves(tmp_path):
+    model = saved(tmp_path, LLAMA, hidden_size=1024, num_key_value_heads=4)
+    answer = on_card(model, mode="generate", batch=128, device="t4", precision="fp16", options={"new_tokens": 2000})
+    assert answer.fits()
+    assert answer.findings[0].id == "growing-cache"
+    assert "show this card full" in answer.findings[0].message
+
+
 def test_expandable_segments_spare_a_growing_cache_its_fragments(tmp_path):
     model = saved(tmp_path, LLAMA, hidden_size=1024, num_key_value_heads=4)
     options = {"new_tokens": 400, "allocator": "expandable_segments:True"}

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from netfit.devices.cudnn.sizes import AMPERE
 from netfit.formats.pytorch import Network
 from netfit.formats.pytorch.huggingface import HuggingFace
 from netfit.formats.pytorch.quantization import Quantization
 from netfit.memory import Buffer, Category, Timeline
 from netfit.runtimes import Finding
+from netfit.runtimes.pytorch.kernels.call import KernelTarget
 from netfit.runtimes.pytorch.language.loading import quantization_of, weight_width
 from netfit.runtimes.pytorch.options import PyTorchSettings
 from netfit.runtimes.pytorch.pretend.libraries.quantized_layers import (
@@ -86,10 +88,12 @@ def _generation(settings: PyTorchSettings, fullest: Sequence[Buffer], timeline: 
     )
     options, idle = settings.options, max(timeline.reserved) - max(timeline.requested)
     if settings.device.is_gpu and options.cache == "dynamic" and cache > passing and not options.allocator:
+        is_full = timeline.peak.likely > (settings.device.memory or timeline.peak.likely)
         yield Finding(
             "growing-cache",
             f"Each token makes the cache's tensors too large for the blocks that they leave, so on a roomy card "
-            f"PyTorch reserves {format_size(idle)} that it cannot use. It gives those back before it runs out.",
+            f"PyTorch reserves {format_size(idle)} that it cannot use. It gives those back before it runs out"
+            f"{', so expect nvidia-smi to show this card full at times' * is_full}.",
             idle,
             "--set allocator=expandable_segments:True or --set cache=static avoids it.",
             replaces=["slack", "allocator-cache"],
@@ -105,6 +109,9 @@ def language_caveats(network: Network, settings: PyTorchSettings) -> Iterator[st
     elif options.images:
         side = options.image_size or 0
         yield f"Each image is {side}x{side} and takes {network.image_tokens[side]} of its sample's tokens."
+    is_older = settings.device.is_gpu and KernelTarget(settings.device).capability[0] < AMPERE
+    if is_older and settings.precision == "bf16" and options.attention == "sdpa":
+        yield "This card has no fused attention in bf16, so long inputs need far less with --precision fp16."
     if options.cache == "static":
         yield "On a GPU transformers compiles the model for a static cache. This assumes disable_compile=True."
     if isinstance(settings.input, tuple) and (longest := network.longest_sequence()):

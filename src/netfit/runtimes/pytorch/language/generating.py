@@ -94,7 +94,8 @@ def _marking(mark: Callable[[], None], last: int) -> Callable[..., bool]:
 
 def _to_trace(model: Any, inputs: dict[str, Any], tokens: int) -> list[range]:
     """The last step, and those on either side of the one that fills the sliding window."""
-    window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None)
+    text = model.config.get_text_config(decoder=True)
+    window = getattr(text, "sliding_window", None) or getattr(text, "attention_chunk_size", None)
     prompt = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
     last = range(tokens - 1, tokens)
     if not isinstance(window, int) or not _TO_SETTLE <= (filled := window - prompt) < tokens - 1:

@@ -86,7 +86,7 @@ class _Finish:
         except ValueError as error:
             raise SettingError(
                 f"lora_targets: peft cannot adapt {','.join(self.targets or ())} ({summary(error)}); "
-                "name linear layers of the model, or leave the option out"
+                "name linear layers of the model, such as q_proj,v_proj"
             ) from error
 
 

@@ -60,10 +60,12 @@ def to_quantize(model: Any, scheme: Quantization) -> Iterator[tuple[str, str | N
     from transformers.quantizers.base import get_keys_to_not_convert
 
     skipped = [*get_keys_to_not_convert(model), *(model._keep_in_fp32_modules or ()), *scheme.skipped]
-    if scheme.method in ("gptq", "awq"):  # Their tools work through the decoder's blocks alone, and spare its routers.
-        skipped += [f"*{word}*" for word in ("vision", "visual", "projector", "audio")] + ["gate"]
+    takes_subclasses = scheme.method in ("gptq", "awq")
+    if takes_subclasses:  # Their tools work through the decoder's blocks alone, and spare its routers.
+        skipped += [f"*{word}*" for word in ("vision", "visual", "projector", "audio")] + ["gate", "router"]
     for name, module in model.named_modules():
-        is_linear = type(module) in (nn.Linear, Conv1D) and scheme.method != "mxfp4"
+        is_linear = type(module) in (nn.Linear, Conv1D) or (takes_subclasses and isinstance(module, nn.Linear))
+        is_linear &= scheme.method != "mxfp4"
         stacks = stacked_experts(module) if scheme.experts else []
         if (is_linear or stacks) and not any(fnmatchcase(f".{name}.", f"*.{each}.*") for each in skipped):
             yield from ((name, stack, module.get_parameter(stack).shape) for stack in stacks)
