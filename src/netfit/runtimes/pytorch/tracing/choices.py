@@ -21,7 +21,6 @@ from netfit.runtimes.pytorch.kernels.call import layout_of
 from netfit.runtimes.pytorch.tracing import autocast
 from netfit.runtimes.pytorch.tracing.attention import attention
 from netfit.runtimes.pytorch.tracing.fused import GRU, LSTM, PLAIN, pack, packed_recurrent, recurrent, rms_norm
-from netfit.runtimes.pytorch.tracing.ledger import Place
 from netfit.runtimes.pytorch.tracing.recorder import Recorder
 
 _active = threading.local()
@@ -70,8 +69,8 @@ def _kernel(name: str, op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     if _active.autocast.applies(name):
         return _active.autocast.call(name, op, args, kwargs)
     if name == "take_along_dim" and is_traced(args[0]) != is_traced(args[1]):  # It checks that the devices are one.
-        with recorder.placement.sending_to(Place.HOST):
-            args = args[0].to(META), args[1].to(META), *args[2:]
+        both = (each if is_traced(each) else torch.empty_like(each, device=META).copy_(each) for each in args[:2])
+        args = *both, *args[2:]
     if name in _CHOICES and is_traced(args[0]) and recorder.placement.of(args[0]) is recorder.ledger.home:
         result = _CHOICES[name](recorder, *args, **kwargs)
         if result is not NotImplemented:
