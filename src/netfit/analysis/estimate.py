@@ -16,6 +16,7 @@ from netfit.analysis.findings import collect_findings
 from netfit.analysis.job import Job, Size, prepare
 from netfit.analysis.verdict import Verdict, judge
 from netfit.bounds import Bounded
+from netfit.collector import collector_paused
 from netfit.devices import Device
 from netfit.display import Displayable
 from netfit.memory import Category, Timeline
@@ -134,6 +135,7 @@ class Estimate(Displayable):
         low = min(size.low, _certain_bytes(self.timeline)) if self.lower_bound else size.low
         return replace(size, low=max(low - round(below * growth), 0), high=size.high + round(above * growth))
 
+    @collector_paused()
     def to_dict(self) -> dict[str, Any]:
         replay, layer_bytes = self.replay, self.timeline.layer_bytes
         return {

@@ -7,9 +7,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from netfit.collector import collector_paused
 from netfit.errors import suggestion
 from netfit.formats.caffe import forks, schema
-from netfit.formats.caffe.collector import collector_paused
 from netfit.formats.caffe.network import OPTIMIZERS, Instance, LayerSpec, Net, Network, ParamSpec, Solver
 from netfit.formats.caffe.prototxt import Message, parse
 from netfit.formats.caffe.shapes import RULES

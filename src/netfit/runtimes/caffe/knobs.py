@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
 from netfit import limits
+from netfit.collector import collector_paused
 from netfit.errors import NetfitError
 from netfit.formats.caffe import Network, geometry
-from netfit.formats.caffe.collector import collector_paused
 from netfit.formats.caffe.graph import Node
 from netfit.formats.caffe.sources import Source
 from netfit.runtimes import Changes, Harm, Knob, Scale, Step

@@ -7,9 +7,9 @@ from functools import partial
 from itertools import count
 from math import prod
 
+from netfit.collector import collector_paused
 from netfit.errors import FileError
 from netfit.formats.caffe import Network, forks
-from netfit.formats.caffe.collector import collector_paused
 from netfit.formats.caffe.graph import Node, infer_shapes
 from netfit.formats.caffe.prototxt import Message
 from netfit.runtimes import Layer, Replay

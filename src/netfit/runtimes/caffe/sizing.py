@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from netfit.collector import collector_paused
 from netfit.errors import SettingError
 from netfit.formats.caffe import Network
-from netfit.formats.caffe.collector import collector_paused
 from netfit.formats.caffe.forks.boxes import IN_TEST, IN_TRAINING, Boxes
 from netfit.formats.caffe.forks.rcnn import brings_regions
 from netfit.formats.caffe.graph import Node, infer_shapes, sources_of
