@@ -85,7 +85,7 @@ def test_sizes_that_depend_on_the_data_are_stopped_and_the_size_named_will_do(tm
 def test_threads_that_share_a_session_keep_its_budget(tmp_path):
     path, shape = stretched(tmp_path), (1, 40_000)
     budget = least_budget(path, input={"x": shape}, threads=2) + 40 * MIB
-    alone, shared = (added(path, [shape], 2, budget=budget, threads=2, callers=count) for count in (2, 8))
+    alone, shared = (added(path, [shape], 2, budget=budget, threads=2, callers=count) for count in (1, 8))
     assert shared <= min(alone + 4 * MIB, budget)
 
 

@@ -23,6 +23,7 @@ from netfit.formats import Lowering, Model, Weights
 from netfit.formats.onnx.inputs import Inputs
 from netfit.formats.onnx.weights import Weight
 from netfit.inference_engine.budget import ShortfallError
+from netfit.inference_engine.malloc import trim_on_free
 from netfit.inference_engine.planning.plan import ExecutionPlan
 from netfit.inference_engine.precision import PRECISIONS
 from netfit.inference_engine.program import Progress
@@ -116,6 +117,8 @@ class Session:
             sizes = {name: feeds[name].shape for name in self._inputs.declared}
             if not self._runner.is_ready_for(sizes):
                 self._prepare(self._model_for(sizes), sizes, feeds)
+            if threading.current_thread() is not threading.main_thread() and self.plan.in_onnx_runtime:
+                trim_on_free()
             return self._runner.run(feeds, progress)
 
     @contextlib.contextmanager
