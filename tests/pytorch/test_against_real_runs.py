@@ -61,6 +61,12 @@ def test_narrow_types(precision):
     assert_close(mlp(64, 6), 0.01 if MEASURED_CPU else 0.3, mode="train", batch=256, precision=precision)
 
 
+@pytest.mark.parametrize("mode", ["infer", "train"])
+def test_narrow_convolutions_go_where_this_processor_sends_them(mode):
+    layers = nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding=1))
+    assert_close(layers, 0.15, mode=mode, batch=8, input=(64, 64), precision="bf16")
+
+
 @pytest.mark.parametrize("options", [{}, {"checkpoint": "blocks.0,blocks.1,blocks.2"}], ids=str)
 def test_residual_network(options):
     assert_close(ConvNet(), 0.01 if MEASURED_CPU else 0.2, mode="train", batch=4, input=(32, 32), options=options)

@@ -69,7 +69,7 @@ torch.manual_seed(0)
         (mlp(64, 12), 1024, (64,), "checkpoint", 0.7, 0),
         (ConvNet(norm=False), 16, (3, 32, 32), "batch,keep_output", 0.4, 1e-4),
         (mlp(512, 1), 4, (512,), "implementation", 0.8, 0),
-        (mlp(32, 12), 1024, (32,), "precision", 0.7, 0.1),
+        (mlp(32, 12), 8192, (32,), "precision", 0.7, 0.1),
     ],
     ids=["blocks", "runs", "accumulation", "fused", "amp"],
 )

@@ -104,6 +104,13 @@ def node_number(node: Any) -> int:
 
 attention_priority: Callable[[], list[int]] = _find("torch:_C._get_sdp_priority_order")
 
+
+def onednn_narrow_types() -> set[torch.dtype]:
+    """The 16-bit types that oneDNN has kernels for on this machine's processor."""
+    names = {torch.bfloat16: "bf16", torch.float16: "fp16"} if torch.backends.mkldnn.is_available() else {}  # type: ignore[no-untyped-call]
+    return {dtype for dtype, name in names.items() if _find(f"torch:ops.mkldnn._is_mkldnn_{name}_supported")()}
+
+
 # Modules and optimizers.
 BatchNorm: Any = _find("torch.nn.modules.batchnorm:_BatchNorm")
 """The base of every kind of batch norm."""

@@ -8,6 +8,7 @@ class KernelRole(Role):
 
     COPY = "contiguous copy"
     REORDERED = "convolution reorder buffer"
+    PACKED = "packed matrix blocks"
     COLUMNS = "column buffer"
     CUDNN_WORKSPACE = "cuDNN workspace"
     CUDNN_SEARCH = "cuDNN benchmark's workspace"

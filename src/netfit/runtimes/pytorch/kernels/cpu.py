@@ -1,26 +1,31 @@
 """Scratch memory of the CPU's kernels.
 
 The choice of kernel is `use_mkldnn` in ATen/native/Convolution.cpp (pytorch/pytorch cf30153c4c13). oneDNN's buffers
-and their order are as PyTorch's profiler shows them, for 2.13.0 on an AMD EPYC with AVX2; tests compare the two.
+and their order are as PyTorch's profiler shows them, for 2.13.0 on an AMD EPYC with AVX2, and for 16-bit types on an Intel
+Xeon with AMX; tests compare the two.
 """
 
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from netfit.bounds import Bounded
+from netfit.formats.pytorch.internals import onednn_narrow_types
 from netfit.runtimes.pytorch.kernel_roles import KernelRole
 from netfit.runtimes.pytorch.kernels import common
 from netfit.runtimes.pytorch.kernels.call import Call, Rule
 from netfit.runtimes.pytorch.kernels.convolution import Operands
-from netfit.units import round_up
+from netfit.units import MIB, round_up
 
 REORDERED, COLUMNS = KernelRole.REORDERED, KernelRole.COLUMNS
 
 _LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 """oneDNN's kernels take channels in blocks of this many, on this machine's processor."""
+_NARROW_TYPES = onednn_narrow_types()
 _SMALL_IMAGE = 20480
 _LARGE_BATCH = 16
 _SMALL_SIDES = 128
@@ -29,7 +34,7 @@ _SMALL_SIDES = 128
 def _uses_onednn(conv: Operands, threads: int) -> bool:
     batch = conv.input.shape[0]
     if conv.input.dtype != torch.float32:
-        return False
+        return conv.input.dtype in _NARROW_TYPES
     worth_it = conv.is_strided or max(conv.dilation) > 1 or batch >= _LARGE_BATCH or max(conv.kernel) > 1 or threads > 1
     is_wide = len(conv.kernel) > 1 and min(conv.kernel[-2:]) > 3
     elements = math.prod(conv.input.shape[:4])
@@ -38,6 +43,8 @@ def _uses_onednn(conv: Operands, threads: int) -> bool:
 
 def _has_blocked_kernel(conv: Operands) -> bool:
     """False where oneDNN falls back on im2col and a matrix product."""
+    if conv.input.dtype in _NARROW_TYPES:
+        return True
     whole_blocks = not (conv.input.shape[1] // conv.groups % _LANES or conv.output.shape[1] // conv.groups % _LANES)
     if conv.groups > 1 and not conv.is_depthwise and not whole_blocks:
         return False
@@ -45,12 +52,17 @@ def _has_blocked_kernel(conv: Operands) -> bool:
 
 
 def _has_blocked_filter_gradient(conv: Operands) -> bool:
+    if conv.input.dtype in _NARROW_TYPES:
+        return True
     if conv.is_depthwise:
         return max(conv.kernel) <= 3 and max(conv.dilation) == 1
     return _has_blocked_kernel(conv) and max(conv.dilation) == 1
 
 
 def _blocked(image: Tensor) -> int:
+    """The kernels for 16-bit types take channels last instead, with no padding."""
+    if image.dtype in _NARROW_TYPES:
+        return image.nbytes
     return image.nbytes // image.shape[1] * round_up(image.shape[1], _LANES)
 
 
@@ -76,7 +88,7 @@ def _convolution(call: Call) -> None:
         operands = call.take(_blocked_input(conv), REORDERED), call.take(conv.weight.nbytes, REORDERED)
         call.take(_blocked(conv.output), REORDERED)
         call.give(*operands)
-        call.take(conv.output.nbytes if conv.transposed else 0, REORDERED)
+        call.take(conv.output.nbytes if conv.transposed or conv.input.dtype in _NARROW_TYPES else 0, REORDERED)
     else:
         columns = call.take(_columns(conv) * min(call.target.threads, len(conv.input) * conv.groups), COLUMNS)
         call.take(conv.output.nbytes, REORDERED)
@@ -102,6 +114,7 @@ def _convolution_backward(call: Call) -> None:
 
 def _input_gradient(call: Call, conv: Operands) -> None:
     by_strides = conv.is_strided and not conv.is_depthwise and not conv.transposed
+    by_strides |= conv.input.dtype in _NARROW_TYPES
     if by_strides or _has_blocked_kernel(conv):
         operands = call.take(_blocked(conv.output), REORDERED), call.take(conv.weight.nbytes, REORDERED)
         result = call.take(conv.input.nbytes if by_strides else _blocked(conv.input), REORDERED)
@@ -121,6 +134,14 @@ def _filter_gradient(call: Call, conv: Operands) -> None:
         scratch = [call.take(_columns(conv) + 4 * conv.weight.nbytes, COLUMNS)]
     call.take(conv.weight.nbytes, REORDERED)
     call.give(*scratch)
+
+
+def _product(name: str, call: Call) -> None:
+    """oneDNN multiplies 16-bit matrices, and each thread packs blocks of one, about as much as its cache holds."""
+    common.RULES[name](call)
+    matrix = call.args[common.MATRIX_PRODUCTS[name][1]]
+    if matrix.dtype in _NARROW_TYPES:
+        call.take(Bounded(min(matrix.nbytes, MIB), 0, 3 * MIB) * call.target.threads, KernelRole.PACKED)
 
 
 def _batch_norm_backward(call: Call) -> None:
@@ -154,6 +175,7 @@ def _promoted(call: Call) -> None:
 
 RULES: dict[str, Rule] = {
     **common.RULES,
+    **{name: partial(_product, name) for name in common.MATRIX_PRODUCTS},
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     "upsample_nearest2d": _upsample,
