@@ -1,4 +1,5 @@
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,12 @@ def truth():
 def truth_rows(truth):
     """Reads one of its .jsonl files."""
     return lambda name: [json.loads(line) for line in (truth / name).read_text().splitlines()]
+
+
+def pytest_configure():
+    """nohup and a shell's `&` leave these ignored, which the programs under test would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_runtest_setup(item):

@@ -113,7 +113,7 @@ def test_the_extension_decides_where_the_content_does_not(save, file, name):
         (CAFFEMODEL, "a.caffemodel", r"such as a\.prototxt"),
         (CAFFEMODEL, "a.bin", r"the network's \.prototxt file"),
         ("classes = 2\ntrain = train.txt\n", "obj.data", r"pass the \.cfg"),
-        ("class Net:\n    input_dim: int\n    net: Module\n", "net.py", "module:factory"),
+        ("class Net:\n    input_dim: int\n    net: Module\n", "net.py", "-- python FILE.*FILE:factory"),
         ("person\nbicycle\n", "coco.names", "is not a model"),
         ("layer" + " " * 65_000 + "input_shape", "backtracking", "is not a model"),
         (gzip.compress(b"#\n" * limits.TEXT_BYTES, 1), "bomb", "past the limit"),

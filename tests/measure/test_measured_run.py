@@ -135,10 +135,11 @@ def test_a_trial_is_stopped_before_the_memory_runs_out(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="shared pages")
 def test_workers_each_hold_the_weights_and_their_tensors(lookup):
+    others = set(psutil.Process().children())
     measured = measure_model(lookup, batch=4096, runs=6, options={"workers": 3})
     assert (measured.processes, [phase.count for phase in measured.phases]) == (3, [1, 1, 1, 1, 4])
     assert 3 * 72 * MIB <= growth(measured)[0] <= 3 * 90 * MIB
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= others
 
 
 def test_requests_share_the_weights_and_have_their_own_inputs(tmp_path):

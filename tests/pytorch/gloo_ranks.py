@@ -51,7 +51,7 @@ if __name__ == "__main__":
 
     def peak(case):
         """Gloo's threads let go of a tensor a little late at times, so this is the least of some runs."""
-        return min(profiled_peak(lambda: kept.append(train(*case))) for _ in range(1 if case[0] == "ddp" else RUNS))
+        return min(profiled_peak(lambda: kept.append(train(*case))) for _ in range(RUNS))
 
     json.dump(list(map(peak, CASES)), sys.stdout)
     dist.destroy_process_group()
