@@ -1,8 +1,8 @@
 """Scratch memory of the CPU's kernels.
 
 The choice of kernel is `use_mkldnn` in ATen/native/Convolution.cpp (pytorch/pytorch cf30153c4c13). oneDNN's buffers
-and their order are as PyTorch's profiler shows them, for 2.13.0 on an AMD EPYC with AVX2, and for 16-bit types on an Intel
-Xeon with AMX; tests compare the two.
+and their order are as PyTorch's profiler shows them, for 2.13.0 on an AMD EPYC with AVX2, and for 16-bit types on
+an Intel Xeon with AMX; tests compare the two.
 """
 
 from __future__ import annotations
