@@ -42,12 +42,16 @@ def positive(net):
 OWN = {
     **{kind: unary(kind) for kind in ("Elu", "Exp", "Floor", "HardSigmoid", "HardSwish", "Mish", "Neg", "Selu")},
     **{kind: unary(kind) for kind in ("Softplus", "Softsign")},
-    **{kind: unary(kind) for kind in ["GlobalMaxPool", "Transpose", "Softmax", "Sum", "Identity", "Dropout"]},
+    **{
+        kind: unary(kind)
+        for kind in ["GlobalAveragePool", "GlobalMaxPool", "Transpose", "Softmax", "Sum", "Identity", "Dropout"]
+    },
     **{kind: lambda net, kind=kind: net.op(kind, positive(net)) for kind in ("Log", "Sqrt", "Reciprocal")},
     **{
         f"{kind} {shape}": lambda net, kind=kind, shape=shape: net.op(kind, positive(net), net.weight(*shape, centre=2))
         for kind, shape in BROADCASTS
     },
+    "average of an image": lambda net: net.op("GlobalAveragePool", net.conv("x", 6, 37)),
     "constant minus": lambda net: net.op("Sub", net.weight(1, 6, 1, 1), "x"),
     "sum of three": lambda net: net.op("Sum", "x", net.op("Relu", "x"), net.weight(9)),
     "steep leaky": unary("LeakyRelu", alpha=1.5),

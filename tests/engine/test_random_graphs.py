@@ -38,11 +38,13 @@ def test_packed_filters(tmp_path, kernels, band):
 
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("width", [3, 6, 7, 8, 14, 17])
-def test_depthwise_windows_of_three(tmp_path, stride, width):
-    net, shape = Net([2, 16, 7, width]), (2, 16, 7, width)
+@pytest.mark.parametrize("channels", [16, 24], ids=["AVX-512 if there is", "eight lanes"])
+def test_depthwise_windows_of_three(tmp_path, stride, width, channels):
+    net, shape = Net([2, channels, 7, width]), (2, channels, 7, width)
     x = net.op("Neg", "x")
-    made = (net.conv(x, 16, 16, group=16, strides=[stride] * 2, pads=[a, a, b, b]) for a in range(3) for b in range(3))
-    path = net.save(tmp_path, *(net.op("Relu", net.batch_norm(each, 16)) for each in made))
+    window = {"group": channels, "strides": [stride] * 2}
+    made = (net.conv(x, channels, channels, pads=[a, a, b, b], **window) for a in range(3) for b in range(3))
+    path = net.save(tmp_path, *(net.op("Relu", net.batch_norm(each, channels)) for each in made))
     for band in (0, 2):
         check(path, noise(*shape), options={"band": band})
 

@@ -17,10 +17,12 @@ from netfit.inference_engine.graph.operators import (
     Operator,
     Pointwise,
     Pool,
+    Reduce,
     Softmax,
     Window,
     WithEpilogue,
 )
+from netfit.inference_engine.graph.tensors import FLOAT
 from netfit.inference_engine.kernels.arrays import Values
 from netfit.inference_engine.kernels.compiled_attention import AttentionJob, attention_job
 from netfit.inference_engine.kernels.context import Context, Kernel, Operands, Task
@@ -38,6 +40,7 @@ _KINDS = {
 }
 _DEPTHWISE, _MAXIMUM, _AVERAGE, _LAYER_NORM, _RMS_NORM, _SOFTMAX = range(4, 10)
 _ACTIVATIONS, _ATTENTION = {"Gelu": 10, "GeluTanh": 11, "Swish": 12, "Sigmoid": 13}, 14
+_MOST_SHARES = 16
 _WINDOW_BLOCK = 1 << 14
 """Values of a pooled result in one thread's block."""
 
@@ -84,7 +87,12 @@ class _Job(ctypes.Structure):
 
 
 class _WorkerPool(ctypes.Structure):
-    _fields_ = (*_counts("unclaimed unfinished dismissed"), ("job", _Pointer), ("blocks", _Count))
+    _fields_ = (
+        *_counts("unfinished dismissed"),
+        ("job", _Pointer),
+        *_counts("blocks shares"),
+        ("unclaimed", _Count * _MOST_SHARES),
+    )
 
 
 @cache
@@ -99,11 +107,11 @@ def load_loops() -> ctypes.CDLL | None:
     except (OSError, ValueError):
         return None
     loops.netfit_start.argtypes = loops.netfit_run.argtypes = (_Pointer,) * 3
-    loops.netfit_help.argtypes = (_Pointer,) * 2
+    loops.netfit_help.argtypes = (_Pointer, _Pointer, _Count)
     for pattern, wide in _BLAS_NAMES:
         found = [getattr(numpy, pattern.format(name), None) for name in ("sgemm", "sgemv")]
         if all(found):
-            current = loops.netfit_job_size() == ctypes.sizeof(_Job) + ctypes.sizeof(AttentionJob)
+            current = loops.netfit_job_size() == sum(map(ctypes.sizeof, (_Job, AttentionJob, _WorkerPool)))
             return loops if current and loops.netfit_start(*found, wide) else None
     return None
 
@@ -111,6 +119,7 @@ def load_loops() -> ctypes.CDLL | None:
 class Loops:
     def __init__(self, library: ctypes.CDLL, context: Context) -> None:
         self._library, self._pool, self._shared = library, context.pool, _WorkerPool()
+        self._shared.shares = min(len(context.scratch), _MOST_SHARES)
         self._scratch = [_address(worker) for worker in context.scratch]
 
     def kernel(self, op: Operator, operands: Operands) -> Kernel | None:
@@ -142,7 +151,7 @@ class Loops:
         self._library.netfit_run(ctypes.addressof(self._shared), ctypes.addressof(job), self._scratch[0])
 
     def _help(self, worker: int) -> None:
-        self._library.netfit_help(ctypes.addressof(self._shared), self._scratch[worker])
+        self._library.netfit_help(ctypes.addressof(self._shared), self._scratch[worker], worker)
 
     def _dismiss(self) -> None:
         self._shared.dismissed = 1
@@ -160,6 +169,17 @@ def _clamped_relu(relu: ClampedRelu | None) -> _ClampedRelu:
     return _ClampedRelu(*(relu or ClampedRelu()), relu is not None)
 
 
+def _is_global_average(op: Operator) -> bool:
+    images = all(tensor.is_image and tensor.size and tensor.dtype == FLOAT for tensor in (*op.inputs, *op.outputs))
+    return isinstance(op, Reduce) and (op.mode, op.axes) == ("mean", (2, 3)) and images
+
+
+def _window(op: Operator) -> Window:
+    if isinstance(op, Reduce):
+        return Window((op.inputs[0].extent.height, op.inputs[0].extent.width))
+    return op.window if isinstance(op, Convolution | Pool) else Window()
+
+
 def _kind(op: Operator) -> int | None:
     """A bare epilogue is a 1x1 maximum. A convolution's method, if it has one, has the last word."""
     if isinstance(op, Normalize):
@@ -168,7 +188,7 @@ def _kind(op: Operator) -> int | None:
         return _ACTIVATIONS[op.function]
     if isinstance(op, Softmax) and op.across_channels:
         return _SOFTMAX
-    if isinstance(op, Pool) and op.mode == "average":
+    if (isinstance(op, Pool) and op.mode == "average") or _is_global_average(op):
         return _AVERAGE
     return _DEPTHWISE if isinstance(op, Convolution) else _MAXIMUM if isinstance(op, Pool | Pointwise) else None
 
@@ -184,7 +204,7 @@ def _job(op: Operator, kind: int, operands: Operands) -> _Job:
         _clamped_relu(epilogue.first),
         _clamped_relu(epilogue.last),
     )
-    job.window[:] = [size for pair in (op.window if isinstance(op, Convolution | Pool) else Window()) for size in pair]
+    job.window[:] = [size for pair in _window(op) for size in pair]
     job.block_units = max(_WINDOW_BLOCK // (job.target.width * job.target.channels), 1)
     job.count_padding = isinstance(op, Pool) and op.count_padding
     job.parameter = op.epsilon if isinstance(op, Normalize) else sum(op.parameters) if isinstance(op, Activation) else 0

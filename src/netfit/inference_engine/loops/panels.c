@@ -7,30 +7,20 @@
 
 #define TILE_ROWS 6
 
-#define NAME(x) narrow_##x
-#define TARGET LOOP
-#define WIDE LANES
-#define MAXIMUM_OF(bound, v) at_least(v, bound)
-#define MINIMUM_OF(bound, v) at_most(v, bound)
-#include "tile.h"
+#define FOR_EACH_WIDTH "tile.h"
+#include "widths.h"
 
 #if defined(__x86_64__)
-#define AVX512 __attribute__((target("avx512f,avx2,fma,f16c")))
-#define NAME(x) wide_##x
-#define TARGET AVX512
-#define WIDE 16
-#define MAXIMUM_OF _mm512_max_ps
-#define MINIMUM_OF _mm512_min_ps
-#include "tile.h"
-
-/* Four panels at a time and then two. Returns how many filters are done. */
-AVX512 static count wide_panels(const Epilogue *epilogue, const Pixel *pixels, count n, const float *panels,
+/* Four panels at a time and then fewer. Returns how many filters are done. */
+TARGET static count wide_panels(const Epilogue *epilogue, const Pixel *pixels, count n, const float *panels,
                                 count depth, count first, count filters) {
     count done = 0;
     for (; done + 4 * PANEL <= filters; done += 4 * PANEL)
         wide_tiles(epilogue, pixels, n, panels + done * depth, depth, first + done, 4);
     for (; done + 2 * PANEL <= filters; done += 2 * PANEL)
         wide_tiles(epilogue, pixels, n, panels + done * depth, depth, first + done, 2);
+    for (; done + PANEL <= filters; done += PANEL)
+        wide_tiles(epilogue, pixels, n, panels + done * depth, depth, first + done, 1);
     return done;
 }
 #endif

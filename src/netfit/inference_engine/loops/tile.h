@@ -1,11 +1,4 @@
-/* One tile of a product, for panels.c, which includes this once for each width of vector.
- *
- * It expects NAME(x), TARGET, WIDE (the floats in a vector), and MAXIMUM_OF and MINIMUM_OF, which keep a NaN in their
- * second argument.
- */
-typedef float NAME(lanes) __attribute__((vector_size(4 * WIDE), aligned(4)));
-#define Lanes NAME(lanes)
-#define AT(pointer) (*(Lanes *)(pointer))
+/* One tile of a product, for panels.c, which has widths.h include this once for each width of vector. */
 #define EACH _Pragma("GCC unroll 6") for (int r = 0; r < rows; r++) _Pragma("GCC unroll 4") for (int v = 0; v < vectors; v++)
 #define CLAMP(relu)                                                                         \
     if ((relu).used) {                                                                      \
@@ -16,9 +9,8 @@ typedef float NAME(lanes) __attribute__((vector_size(4 * WIDE), aligned(4)));
     }
 
 /* `rows` pixels by `vectors` vectors of filters. The sums stay in registers through the epilogue. */
-static inline __attribute__((always_inline)) TARGET void NAME(tile)(const Epilogue *epilogue, const Pixel *pixels,
-                                                                    const float *panel, count depth, count channel,
-                                                                    int rows, int vectors) {
+INLINED void NAME(tile)(const Epilogue *epilogue, const Pixel *pixels, const float *panel, count depth, count channel,
+                        int rows, int vectors) {
     Lanes sums[TILE_ROWS][4];
     count apart = WIDE < PANEL ? WIDE : PANEL * depth;
     EACH sums[r][v] = (Lanes){0};
@@ -36,9 +28,8 @@ static inline __attribute__((always_inline)) TARGET void NAME(tile)(const Epilog
     EACH AT(pixels[r].target + channel + v * WIDE) = sums[r][v];
 }
 
-static inline __attribute__((always_inline)) TARGET void NAME(tiles)(const Epilogue *epilogue, const Pixel *pixels,
-                                                                     count n, const float *panel, count depth,
-                                                                     count channel, int vectors) {
+INLINED void NAME(tiles)(const Epilogue *epilogue, const Pixel *pixels, count n, const float *panel, count depth,
+                         count channel, int vectors) {
     for (; n >= TILE_ROWS && n != TILE_ROWS + 1; n -= TILE_ROWS, pixels += TILE_ROWS)
         NAME(tile)(epilogue, pixels, panel, depth, channel, TILE_ROWS, vectors);
     for (; n >= 4; n -= 4, pixels += 4) NAME(tile)(epilogue, pixels, panel, depth, channel, 4, vectors);
@@ -46,13 +37,3 @@ static inline __attribute__((always_inline)) TARGET void NAME(tiles)(const Epilo
     if (n == 2) NAME(tile)(epilogue, pixels, panel, depth, channel, 2, vectors);
     if (n == 1) NAME(tile)(epilogue, pixels, panel, depth, channel, 1, vectors);
 }
-
-#undef Lanes
-#undef AT
-#undef EACH
-#undef CLAMP
-#undef NAME
-#undef TARGET
-#undef WIDE
-#undef MAXIMUM_OF
-#undef MINIMUM_OF

@@ -52,55 +52,13 @@ INLINE void reduce(const Job *job, const Epilogue *epilogue, const Window *windo
             channel + v * LANES, n);
 }
 
-/* A depthwise window three taps wide, for `pixels` pixels side by side, which share weights and most of their source.
- * `before` and `after` say that the first or the last column is padding. */
-INLINE void three_wide(const Job *job, const Epilogue *epilogue, const Window *window, int stride, int pixels,
-                       int before, int after) {
-    const count pitch = job->source.pitch, channels = job->target.channels, apart = job->target.pitch;
-    const count rows = window->down.stop - window->down.first;
-    const int columns = (pixels - 1) * stride + 3;
-    const float *weights = (const float *)job->weights + window->down.first * 3 * channels, *corners[3];
-    for (count i = 0, slot = window->slot; i < rows; i++, slot = slot + 1 < job->source.kept ? slot + 1 : 0)
-        corners[i] = window->corner + slot * job->source.width * pitch;
-    for (count c = 0; c < channels; c += LANES) {
-        vector sums[SIDE_BY_SIDE];
-        for (int p = 0; p < pixels; p++) sums[p] = spread(0);
-        for (count i = 0; i < rows; i++) {
-            vector taps[3];
-            for (int j = 0; j < 3; j++) taps[j] = load(weights + (3 * i + j) * channels + c, LANES);
-            UNROLLED for (int x = before; x < columns - after; x++) {
-                vector v = load(corners[i] + (x - before) * pitch + c, LANES);
-                UNROLLED for (int p = 0; p < pixels; p++)
-                    if (x >= p * stride && x < p * stride + 3) sums[p] += v * taps[x - p * stride];
-            }
-        }
-        vector scale = epilogue->scale ? load(epilogue->scale + c, LANES) : spread(1);
-        vector bias = epilogue->bias ? load(epilogue->bias + c, LANES) : spread(0);
-        vector low = spread(epilogue->first.low), high = spread(epilogue->first.high);
-        UNROLLED for (int p = 0; p < pixels; p++)
-            store(window->target + p * apart + c, at_most(at_least(sums[p] * scale + bias, low), high), LANES);
-    }
-}
+#define FOR_EACH_WIDTH "depthwise.h"
+#include "widths.h"
 
 static int suits_three_wide(const Job *job) {
     int plain = !job->half && !job->epilogue.residual.data && job->epilogue.first.slope == 1;
     return plain && job->kernel_x == 3 && job->kernel_y <= 3 && job->dilation_x * job->dilation_y == 1 &&
            job->stride_x <= 2 && job->target.channels % LANES == 0;
-}
-
-/* Returns how many pixels it made, from the one whose window starts at the column `left`; maybe none. */
-INLINE count side_by_side(const Job *job, const Epilogue *epilogue, const Window *window, int stride, count left,
-                          count pixels) {
-    pixels = least(pixels, SIDE_BY_SIDE);
-    count beyond = left + (pixels - 1) * stride + 3 - job->source.width;
-    int full = pixels == SIDE_BY_SIDE && beyond <= 0;
-    if (full && left >= 0) three_wide(job, epilogue, window, stride, SIDE_BY_SIDE, 0, 0);
-    else if (full && left == -1) three_wide(job, epilogue, window, stride, SIDE_BY_SIDE, 1, 0);
-    else if (left < 0 || beyond != 1 || pixels == 1) return 0;
-    else if (pixels == 2) three_wide(job, epilogue, window, stride, 2, 0, 1);
-    else if (pixels == 3) three_wide(job, epilogue, window, stride, 3, 0, 1);
-    else three_wide(job, epilogue, window, stride, SIDE_BY_SIDE, 0, 1);
-    return pixels;
 }
 
 static float share_of(const Job *job, const Window *window, count top, count left) {
@@ -121,14 +79,16 @@ INLINE void reduce_row(const Job *job, int kind, int half, count sample, count y
                      .target = row_at(&job->target, sample, y),
                      .residual = residual_at(&epilogue, sample, y, 0)};
     window.slot = (top + window.down.first * job->dilation_y) % source->kept;
-    int wide = kind == DEPTHWISE && !half && suits_three_wide(job);
+    int three_wide = kind == DEPTHWISE && !half && suits_three_wide(job);
+    __auto_type side_by_side = narrow_side_by_side;
+#if defined(__x86_64__)
+    if (channels % 16 == 0 && __builtin_cpu_supports("avx512f")) side_by_side = wide_side_by_side;
+#endif
     for (count x = 0; x < job->target.width; x++) {
         count left = x * job->stride_x - job->pad_left, c = 0;
         window.across = taps_inside(left, job->kernel_x, job->dilation_x, 0, source->width);
         window.corner = rows + (left + window.across.first * job->dilation_x) * source->pitch;
-        count rest = job->target.width - x;
-        count made = !wide ? 0 : job->stride_x == 1 ? side_by_side(job, &epilogue, &window, 1, left, rest)
-                                                    : side_by_side(job, &epilogue, &window, 2, left, rest);
+        count made = three_wide ? side_by_side(job, &epilogue, &window, left, job->target.width - x) : 0;
         if (made) {
             x += made - 1, window.target += made * job->target.pitch;
             continue;

@@ -1,5 +1,8 @@
 /* The entry points: a job is cut into blocks, which the calling thread and any helpers claim one at a time.
  *
+ * Each thread starts on its own share of the blocks, so from one layer to the next it mostly reads what it wrote, from
+ * its own cache. Then it helps with the other shares.
+ *
  * Helpers are Python's threads, parked in netfit_help for the length of a run. They spin, because a small layer takes
  * less time than waking a thread does. The caller never waits for a helper that has claimed nothing.
  */
@@ -10,11 +13,13 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define SPINS_BEFORE_YIELD 256
+#define MOST_SHARES 16
 
 typedef struct {
-    _Atomic count unclaimed, unfinished, dismissed;
+    _Atomic count unfinished, dismissed;
     const Job *job;
-    count blocks;
+    count blocks, shares;
+    _Atomic count unclaimed[MOST_SHARES];
 } WorkerPool;
 
 enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 };
@@ -36,7 +41,7 @@ EXPORT int netfit_start(void (*gemm)(void), void (*gemv)(void), count wide) {
 }
 
 /* So that a build older than the Python beside it is noticed. */
-EXPORT count netfit_job_size(void) { return sizeof(Job) + sizeof(Attention); }
+EXPORT count netfit_job_size(void) { return sizeof(Job) + sizeof(Attention) + sizeof(WorkerPool); }
 
 void product(count m, count n, count k, float scale, const float *a, count lda, const float *b, count ldb,
              int transposed, float *c, int add) {
@@ -86,14 +91,18 @@ static void run_block(const Job *job, count index, float *scratch) {
     else (job->kind == WINOGRAD ? run_winograd : job->kind == IM2COL ? run_im2col : run_direct)(job, block, scratch);
 }
 
+static count share_start(const WorkerPool *pool, count share) { return share * pool->blocks / pool->shares; }
+
 /* Run one block if any is unclaimed. The job cannot change between a claim and its end. */
-static int work(WorkerPool *pool, float *scratch) {
-    count left = atomic_load(&pool->unclaimed);
-    while (left > 0) {
-        if (atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1)) {
-            run_block(pool->job, pool->blocks - left, scratch);
-            atomic_fetch_sub(&pool->unfinished, 1);
-            return 1;
+static int work(WorkerPool *pool, count worker, float *scratch) {
+    for (count turn = 0; turn < pool->shares; turn++) {
+        count share = (worker + turn) % pool->shares, left = atomic_load(&pool->unclaimed[share]);
+        while (left > 0) {
+            if (atomic_compare_exchange_weak(&pool->unclaimed[share], &left, left - 1)) {
+                run_block(pool->job, share_start(pool, share + 1) - left, scratch);
+                atomic_fetch_sub(&pool->unfinished, 1);
+                return 1;
+            }
         }
     }
     return 0;
@@ -110,14 +119,15 @@ EXPORT void netfit_run(WorkerPool *pool, const Job *job, float *scratch) {
     pool->job = job;
     pool->blocks = unit_blocks(job) * filter_blocks(job);
     atomic_store(&pool->unfinished, pool->blocks);
-    atomic_store(&pool->unclaimed, pool->blocks);
-    while (work(pool, scratch)) continue;
+    for (count share = 0; share < pool->shares; share++)
+        atomic_store(&pool->unclaimed[share], share_start(pool, share + 1) - share_start(pool, share));
+    while (work(pool, 0, scratch)) continue;
     for (count spins = 0; atomic_load(&pool->unfinished); spins++) rest(spins);
 }
 
-EXPORT void netfit_help(WorkerPool *pool, float *scratch) {
+EXPORT void netfit_help(WorkerPool *pool, float *scratch, count worker) {
     for (count spins = 0; !atomic_load(&pool->dismissed); spins++) {
-        if (work(pool, scratch)) spins = 0;
+        if (work(pool, worker, scratch)) spins = 0;
         else rest(spins);
     }
 }
