@@ -18,10 +18,10 @@ from tests.engine.graphs import Net
 
 
 def network(folder: Path, layers: int, *, residual: bool) -> Path:
-    """A plain chain, or blocks of two layers that are four times as wide inside, where bands save memory."""
+    """A plain chain, or blocks of two layers that are twice as wide inside, where bands save memory."""
     net, x = Net([1, 4, 128, 128]), "x"
     for _ in range(layers // 2):
-        inner = net.conv(net.conv(x, 4, 16 if residual else 4), 16 if residual else 4, 4)
+        inner = net.conv(net.conv(x, 4, 8 if residual else 4), 8 if residual else 4, 4)
         x = net.op("Add", x, inner) if residual else inner
     return net.save(folder, x)
 

@@ -101,6 +101,13 @@ def test_a_leak_in_a_loop_of_unknown_length_is_a_lower_bound(script):
     assert "Memory runs out at about step" in finding(answer, "kept-graph").message
 
 
+def test_a_leak_that_a_generator_feeds_is_followed_to_its_end(script):
+    loop = f"{TRAINING}kept = []\nfor each in (batch() for _ in range(60)):\n    kept.append(model(each).sum())"
+    answer = script(loop)
+    assert not answer.lower_bound
+    assert requested(answer) == requested(script(loop, options={"whole_loops": True}))
+
+
 def test_the_longest_batch_is_sought_and_run(script):
     answer = script(f"""{TRAINING}
 rows = [torch.ones(9000 if index == 900 else 100 + index % 7, 512) for index in range(1000)]

@@ -30,6 +30,8 @@ _FEW_EVENTS = 10_000
 _MANY_EVENTS = 50_000
 """A loop whose memory does not repeat is followed for this many, or for `_MOST_STEPS`."""
 _MOST_STEPS = 100
+_STEPS_TO_FIND_AN_END = 500
+"""Growth cannot be carried on to an end that is not known, so such a loop gets these, within `_MANY_EVENTS`."""
 _PATIENCE = 3
 """Steps that a loop waits for another around or inside it, which knows more about it, to decide first."""
 _MOST_SCANNED, _SCAN_SECONDS = 2_000, 5.0
@@ -144,7 +146,8 @@ class LoopWatch:
     def note_skipped(self, detail: str = "") -> None:
         whole = f" of {self.length:,}" if self.length else ""
         why = ", once its memory repeated" if self.repeats else "; its memory had not repeated"
-        why = ", and its growth was carried on to the end" if self._growth() and self.length else why
+        if self._growth():
+            why = ", and its growth was carried on to the end" if self.length else ", while it was still growing"
         sentence = f"The loop at {self.site} was cut short after {self.rounds - 1} steps{whole}{why}.{detail}"
         self._observer.seen.skipped.setdefault(self.site, sentence)
 
@@ -170,7 +173,10 @@ class LoopWatch:
             return False
         if left is not None and (left < 2 or left * 2 * len(steps[-1].buffers) <= _FEW_EVENTS):
             return False
-        is_long = self.is_regular or self._event - self._start > _MANY_EVENTS or len(steps) >= _MOST_STEPS
+        has_many_events = self._event - self._start > _MANY_EVENTS
+        if left is None and self._growth() and not has_many_events and len(steps) < _STEPS_TO_FIND_AN_END:
+            return False
+        is_long = self.is_regular or has_many_events or len(steps) >= _MOST_STEPS
         return (self.repeats and (not self._growth() or len(steps) >= _STEPS_OF_A_LEAK)) or (
             is_long and len(steps) > _LEAST_STEPS
         )
@@ -216,7 +222,7 @@ class LoopWatch:
         )
         for name, other in list(growths.items()):  # A loop and the generator that feeds it see the same growth.
             if name != self.site and (other.site, other.step_bytes) == (site, growth):
-                found = found._replace(loop=found.loop if other.steps else other.loop, steps=found.steps or other.steps)
+                found = found._replace(loop=other.loop if self.length else found.loop, steps=found.steps or other.steps)
                 del growths[name]
         growths[self.site] = found
 
