@@ -108,6 +108,69 @@ def test_a_leak_that_a_generator_feeds_is_followed_to_its_end(script):
     assert requested(answer) == requested(script(loop, options={"whole_loops": True}))
 
 
+@pytest.mark.parametrize("rows", ["512", "512 + step * 37 % 101", "612 - step * 37 % 101"])
+def test_what_is_made_of_a_loops_results_has_its_full_size(script, rows):
+    source = f"""{TRAINING}
+found, history = [], []
+with torch.no_grad():
+    for step in range(1500):
+        hidden = model(batch({rows}))
+        found.append(hidden[:16].clone())
+        history.extend([step, step])
+found = torch.cat(found)
+assert abs(len(found) - 16 * 1500) <= 16 and abs(len(history) - 3000) <= 2
+scores = found @ found.T
+"""
+    answer = script(source)
+    assert any("cut short" in each for each in answer.caveats)
+    assert requested(answer) == pytest.approx(requested(script(source, options={"whole_loops": True})), rel=0.03)
+
+
+def test_lists_too_long_to_fill_out_are_called_short(script):
+    answer = script(f"{TRAINING}kept = []\nfor _ in range(10**6):\n    kept.append(model(batch()).detach().cpu())")
+    assert "left short" in answer.caveats[0]
+
+
+@pytest.mark.parametrize("loop", ["for _ in range(10**6)", "while True"])
+def test_a_queue_grows_only_until_it_is_full(script, loop):
+    queue = "from collections import deque\nkept = deque(maxlen=900)\n"
+    answer = script(f"{TRAINING}{queue}{loop}:\n    kept.append(model(batch()).detach())")
+    assert not answer.lower_bound
+    assert requested(answer) == pytest.approx(900 * MIB, rel=0.03)
+
+
+def test_a_queue_that_is_full_does_not_grow_in_later_episodes(script):
+    episodes = "for _ in range(600):\n    for _ in range(10**4):\n        kept.append(model(batch()).detach())"
+    answer = script(f"{TRAINING}from collections import deque\nkept = deque(maxlen=900)\n{episodes}")
+    assert requested(answer) == pytest.approx(900 * MIB, rel=0.05)
+
+
+@pytest.mark.parametrize("rising", [range(5), range(97, 101)], ids=["at first", "at the cut"])
+def test_sizes_that_happen_to_rise_are_no_leak(script, rising):
+    rows = f"600 + step if step in {rising} else 512 + step * 37 % 61"
+    answer = script(f"{TRAINING}for step in range(10**6):\n    x = batch({rows})\n    train(len(x))")
+    assert requested(answer) < 64 * MIB
+
+
+def test_a_loss_made_of_new_modules_does_not_keep_a_loop_going(script):
+    loop = "for _ in range(10**6):\n    nn.Sequential(nn.ReLU(), nn.Softmax(1))(model(batch())).sum().backward()"
+    assert len(script(TRAINING + loop).timeline.trace.events) < 2000
+
+
+def test_the_history_of_lbfgs_fills(script):
+    answer = script("""
+        image = torch.ones(1 << 20, device=device, requires_grad=True)
+        optimizer = torch.optim.LBFGS([image], history_size=30)
+        def closure():
+            optimizer.zero_grad()
+            (loss := image.square().sum()).backward()
+            return loss
+        for _ in range(300):
+            optimizer.step(closure)
+    """)
+    assert 60 * 4 * MIB < requested(answer) < 75 * 4 * MIB
+
+
 def test_the_longest_batch_is_sought_and_run(script):
     answer = script(f"""{TRAINING}
 rows = [torch.ones(9000 if index == 900 else 100 + index % 7, 512) for index in range(1000)]

@@ -139,3 +139,19 @@ def test_a_sampler_inside_a_model_keeps_to_its_cap(script, device):
         assert Sampler(4, 4).to(device)(torch.rand(500, 4, device=device)).shape == (20, 4)
     """
     assert "made-up scores" in script.passes(source, device=device).warnings[0]
+
+
+def test_the_default_tensor_type_may_be_the_cards(script):
+    script.passes("""
+        torch.set_default_tensor_type("torch.cuda.HalfTensor")
+        assert (torch.ones(2).is_cuda, nn.Linear(2, 2).weight.dtype) == (True, torch.half)
+        torch.set_default_tensor_type(torch.FloatTensor)
+        assert (torch.ones(2).is_cuda, torch.ones(2).dtype) == (False, torch.float)
+    """)
+
+
+def test_a_property_that_is_not_in_the_table_of_cards_is_called_a_guess(script):
+    answer = script.passes("assert torch.cuda.get_device_properties(0).L2_cache_size > 0")
+    assert "L2_cache_size is asked for" in answer.replay.warnings[0]
+    lacking = script("x = torch.ones(9).cuda()\ntorch.cuda.get_device_properties(0).pci_bus_id")
+    assert "The likely cause is netfit" in lacking.replay.failure

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
+from uuid import UUID
 
 import torch
 from torch import Tensor
@@ -115,6 +116,18 @@ _USUAL_MULTIPROCESSORS = 80
 _BYTES_PER_SECOND = 8 * 10**9
 """Of memory traffic for each multiprocessor: a T4 has 320 GB/s and 40, and an RTX 4090 1,008 GB/s and 128."""
 
+_GUESSED = {
+    "L2_cache_size": 6 << 20,
+    "clock_rate": 1_500_000,
+    "max_threads_per_multi_processor": 1536,
+    "memory_bus_width": 256,
+    "regs_per_multiprocessor": 1 << 16,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_block_optin": 99 << 10,
+    "shared_memory_per_multiprocessor": 100 << 10,
+}
+"""Properties that the table of cards does not hold, at middling values."""
+
 _CUDNN_VERSION = 91002
 """As in the wheels of PyTorch 2.8 to 2.10. Programs only print it, or test that it is recent."""
 
@@ -122,11 +135,17 @@ _CUDNN_VERSION = 91002
 class _Properties:
     """What `get_device_properties` gives. All but the compute capability ties a trace to this very card."""
 
-    warp_size, is_integrated, memory_bus_width = 32, 0, 256
+    warp_size, is_integrated, is_multi_gpu_board, uuid = 32, 0, 0, UUID(int=0)
 
     def __init__(self, recorder: Recorder, memory: CardMemory) -> None:
         self._recorder, self._memory = recorder, memory
         self.major, self.minor = recorder.target.capability
+
+    def __getattr__(self, name: str) -> int:
+        if name not in _GUESSED:
+            raise AttributeError(f"the card's properties have no {name!r}", name=name, obj=self)
+        self._recorder.assumptions.note(f"The card's {name} is asked for at {{}}, and is guessed.")
+        return _GUESSED[name]
 
     @property
     def name(self) -> str:
@@ -146,7 +165,7 @@ class _Properties:
     def memory_clock_rate(self) -> int:
         """In kHz, at two transfers to a cycle."""
         self._recorder.assumptions.note("The speed of the card's memory is asked for at {}, and is guessed.")
-        return self.multi_processor_count * _BYTES_PER_SECOND * 8 // (2_000 * self.memory_bus_width)
+        return self.multi_processor_count * _BYTES_PER_SECOND * 8 // (2_000 * _GUESSED["memory_bus_width"])
 
 
 class _OnDevice(nullcontext[None]):

@@ -15,7 +15,6 @@ from netfit.formats.pytorch.internals import (
     current_node,
     next_node_number,
     node_number,
-    own_parameters,
     submodules,
     version_of,
 )
@@ -95,7 +94,7 @@ class LayerWatch:
     def _meet(self, module: nn.Module) -> None:
         """A module without weights that is made anew for each call, as losses often are, keeps its first number."""
         kind = type(module), self.running[-1] if self.running else None
-        is_bare = not submodules(module) and not own_parameters(module)
+        is_bare = next(module.parameters(), None) is None
         if is_bare and kind in self._bare and self._bare[kind] not in self.running:
             layer = self._layers[id(module)] = self._bare[kind]
             self._modules[layer] = weakref.ref(module)

@@ -138,9 +138,9 @@ class ScriptDriver:
         said = str(error).lower()
         if isinstance(error, PermissionError) or "permission denied" in said:
             return "The likely cause is netfit, which lets compiled code and other programs write to no file of yours."
-        if any(word in said for word in _TRACING_WORDS) or (
-            is_netfits(files[-1]) and not is_outer and not _is_check(error)
-        ):
+        is_inside = is_netfits(files[-1]) and not is_outer and not _is_check(error)
+        lacks_a_part = isinstance(error, AttributeError) and type(error.obj).__module__.startswith("netfit.")
+        if is_inside or lacks_a_part or any(word in said for word in _TRACING_WORDS):
             return "The likely cause is netfit's pretend device, and not the script."
         if self.observer.seen.skipped and isinstance(error, LookupError | ValueError | RuntimeError | AssertionError):
             return "The cause may be netfit, which had cut a loop short; try --set whole_loops=1."

@@ -7,22 +7,20 @@ import math
 import time
 import traceback
 import weakref
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
-from netfit.memory import Buffer, Category
-from netfit.memory.trace import Alloc, Free
+from netfit.memory import Category
+from netfit.runtimes.pytorch.script.child import lists
+from netfit.runtimes.pytorch.script.child.history import LEAST_STEPS, STEPS_OF_A_TREND, History
 from netfit.runtimes.pytorch.script.child.observer import Observer
-from netfit.runtimes.pytorch.script.child.skipped import Step, keep_as_before, keep_growing, keep_with
+from netfit.runtimes.pytorch.script.child.skipped import keep_as_before, keep_growing, keep_with
 from netfit.runtimes.pytorch.script.messages import Growth
 from netfit.units import format_names, format_shape
 
-_LEAST_STEPS = 3
-"""The first makes the optimizer's state, and two more show whether memory repeats."""
 _STEPS_OF_A_LEAK = 12
 """Growth that levels off, such as a short queue's, has mostly done so by then."""
 _FEW_EVENTS = 10_000
@@ -50,6 +48,10 @@ class Loops:
         self.forced: set[str] = set()
         self.in_charge: set[str] = set()
         """The lines at which a library's trainer is running, whose callbacks cut its loops."""
+        self.queued: set[str | None] = set()
+        """The lines whose tensors go to a queue that has been filled out, and so grow no more."""
+        self.lengths = lists.Lengths()
+        self.adding_to = self.lengths.note
         self._training: weakref.ref[_Items] | None = None
 
     def every(self, site: str, is_due: bool) -> bool:
@@ -101,15 +103,15 @@ class LoopWatch:
         self.loops, self.site, self.length = loops, site, length
         self.rounds = 0
         self.is_regular = False
+        self.ends_with_last = False
+        """Whether its last item is at hand, and is run once memory repeats."""
         self.shapes: set[tuple[int, ...]] = set()
         """Of the largest tensor in each batch."""
-        self._observer, self._trace = loops.observer, loops.recorder.trace
+        self.history = History(loops.recorder.trace)
+        self._observer, self._counted = loops.observer, loops.observer.steps
         self._patience = _PATIENCE if patient or length is None else 0
-        self._steps: list[Step] = []
-        self._layers: list[frozenset[int | None]] = []
-        self._start = self._event = len(self._trace.events)
-        self._counted, self._live = self._observer.steps, self._trace.live_bytes
         self._after_first: int | None = None
+        self._remark = ""
         self._is_inside_model = bool(loops.recorder.layers.running)
 
     def goes_on(self) -> bool:
@@ -140,46 +142,42 @@ class LoopWatch:
         return None if self.length is None else max(self.length - self.rounds + 1, 0)
 
     @property
-    def repeats(self) -> bool:
-        return self._steps[-1].sizes == self._steps[-2].sizes
+    def shapes_vary(self) -> bool:
+        return len(self.shapes) > 1
 
     def note_skipped(self, detail: str = "") -> None:
         whole = f" of {self.length:,}" if self.length else ""
-        why = ", once its memory repeated" if self.repeats else "; its memory had not repeated"
+        why = ", once its memory repeated" if self.history.repeats else "; its memory had not repeated"
         if self._growth():
             why = ", and its growth was carried on to the end" if self.length else ", while it was still growing"
-        sentence = f"The loop at {self.site} was cut short after {self.rounds - 1} steps{whole}{why}.{detail}"
-        self._observer.seen.skipped.setdefault(self.site, sentence)
+        sentence = f"The loop at {self.site} was cut short after {self.rounds - 1} steps{whole}{why}."
+        self._observer.seen.skipped.setdefault(self.site, sentence + detail + self._remark)
 
     def _note_step(self) -> bool:
         self.loops.recorder.ledger.settle()
-        events, live = self._trace.events[self._event :], self._live
-        buffers, peak = [event.buffer for event in events if isinstance(event, Alloc)], live
-        for event in events:
-            if isinstance(event, Alloc | Free) and not event.buffer.pool.host:
-                live += event.buffer.size if isinstance(event, Alloc) else -event.buffer.size
-                peak = max(peak, live)
-        self._event, self._counted, self._live = len(self._trace.events), self._observer.steps, live
+        self._counted = self._observer.steps
         if self._after_first is None:
             self._after_first = self._counted
-        if buffers:
-            self._steps.append(Step(events, buffers, live, peak))
-            self._layers.append(frozenset(each.layer for each in buffers))
-        return bool(buffers)
+        return self.history.add(dict(self.loops.lengths.by_id))
 
     def _is_settled(self) -> bool:
-        steps, left = self._steps, self.left
-        if len(steps) < _LEAST_STEPS or self._layers[-1] not in self._layers[:-1]:
+        history, count, left = self.history, len(self.history.steps), self.left
+        if count < LEAST_STEPS or history.has_new_layers:
             return False
-        if left is not None and (left < 2 or left * 2 * len(steps[-1].buffers) <= _FEW_EVENTS):
+        if left is not None and (left < 2 or left * 2 * len(history.steps[-1].buffers) <= _FEW_EVENTS):
             return False
-        has_many_events = self._event - self._start > _MANY_EVENTS
-        if left is None and self._growth() and not has_many_events and len(steps) < _STEPS_TO_FIND_AN_END:
+        has_many_events = history.event_count > _MANY_EVENTS
+        is_long = has_many_events or count >= _MOST_STEPS or self.site in self._observer.seen.skipped
+        if not self._growth():
+            return history.repeats or ((is_long or self.is_regular) and count > LEAST_STEPS)
+        if self.is_regular:
+            return count > LEAST_STEPS
+        least = STEPS_OF_A_TREND if is_long else _STEPS_OF_A_LEAK if history.repeats else _MOST_STEPS
+        if count + (0 if left is None else self._patience) < least or not history.growth_is_steady:
             return False
-        is_long = self.is_regular or has_many_events or len(steps) >= _MOST_STEPS
-        return (self.repeats and (not self._growth() or len(steps) >= _STEPS_OF_A_LEAK)) or (
-            is_long and len(steps) > _LEAST_STEPS
-        )
+        if left is not None or has_many_events or count >= _STEPS_TO_FIND_AN_END:
+            return True
+        return count <= _STEPS_OF_A_LEAK + _PATIENCE and self._horizon(self._fillings()) is not None
 
     def _force_tests(self) -> bool:
         """Whether a test has yet to pass, as it may only in the first round, where `step > 0` often cancels it."""
@@ -188,38 +186,33 @@ class LoopWatch:
         fresh = waiting - loops.forced
         loops.forced |= fresh
         if fresh:
-            self._patience = max(self._patience, _LEAST_STEPS)
+            self._patience = max(self._patience, LEAST_STEPS)
         return bool(fresh)
 
     def _growth(self) -> int:
-        """Bytes that each step keeps, if each of the last few has kept some."""
-        gains = [after.live - before.live for before, after in itertools.pairwise(self._steps[-4:])]
-        return min(gains) if len(gains) >= _LEAST_STEPS - 1 and min(gains) > 0 else 0
+        growth = self.history.growth
+        return 0 if growth and self.history.kept_site in self.loops.queued else growth
 
-    def _kept(self) -> list[Buffer]:
-        """What the step before the last has left behind, or else the last, for a tensor that is made anew larger."""
-        return self._steps[-2].alive or self._steps[-1].alive
+    def _tensors_grow(self) -> bool:
+        return not self.shapes_vary and self.history.tensors_grow
 
-    def _peak_growth(self) -> int:
-        gain = min(after.peak - before.peak for before, after in itertools.pairwise(self._steps[-3:]))
-        return max(0 if self.shapes_vary else gain, self._growth())
+    def _fillings(self) -> list[lists.Filling]:
+        return lists.fillings(lists.steady_gains([step.lengths for step in self.history.steps[-LEAST_STEPS:]]))
 
-    @property
-    def shapes_vary(self) -> bool:
-        return len(self.shapes) > 1
+    def _horizon(self, fillings: list[lists.Filling]) -> int | None:
+        """For how many more steps memory grows: to the loop's end, or until its queues are full."""
+        return min((each for each in (self.left, lists.steps_until_full(fillings)) if each is not None), default=None)
 
     def _note_growth(self) -> None:
-        growths = self._observer.seen.growths
-        if not (growth := self._growth()) or len(self._steps) <= _LEAST_STEPS or self.is_regular:
+        growths, history = self._observer.seen.growths, self.history
+        if len(history.steps) <= LEAST_STEPS or self.is_regular:
             return
-        kept, sites = self._kept(), Counter[str | None]()
-        for buffer in kept:
-            sites[buffer.site] += buffer.size
-        site = max(sites, key=sites.__getitem__, default=None)
-        is_graph = len({each.layer for each in kept if each.category is Category.ACTIVATIONS}) > 2
-        found = Growth(
-            self.site, site, growth, self.length, self.rounds - 2, self._steps[-2].peak, self._peak_growth(), is_graph
-        )
+        if not (growth := self._growth()) or not history.growth_is_steady:
+            return
+        site, peak_growth = history.kept_site, max(history.peak_growth * self._tensors_grow(), growth)
+        is_graph = len({each.layer for each in history.kept if each.category is Category.ACTIVATIONS}) > 2
+        peak = history.steps[-2].peak
+        found = Growth(self.site, site, growth, self.length, self.rounds - 2, peak, peak_growth, is_graph)
         for name, other in list(growths.items()):  # A loop and the generator that feeds it see the same growth.
             if name != self.site and (other.site, other.step_bytes) == (site, growth):
                 found = found._replace(loop=other.loop if self.length else found.loop, steps=found.steps or other.steps)
@@ -227,24 +220,35 @@ class LoopWatch:
         growths[self.site] = found
 
     def _account_for_the_rest(self) -> None:
-        growth, kept, left = self._growth(), self._kept(), self.left
-        if not growth or not kept:
-            return
-        if left is None:
-            self._observer.seen.unknown.append(
+        seen, fillings = self._observer.seen, self._fillings()
+        left, growth, still_run = self._horizon(fillings), self._growth(), self.history.repeats and self.ends_with_last
+        skipped = left if self.left is None else self.left - still_run
+        if skipped and not lists.fill_out(fillings, skipped):
+            self._remark = " The lists that it fills were left short, so what is made from them is too small."
+        if not growth or not self.history.kept:
+            seen.growths.pop(self.site, None)
+        elif left is None:
+            seen.unknown.append(
                 f"The loop at {self.site} holds more after each step, and how many it takes is not known. "
                 "To follow it to its end, add --set whole_loops=1."
             )
-            return
-        recorder, (before, last) = self.loops.recorder, self._steps[-2:]
-        is_stretched = not self.repeats and not self.shapes_vary and before.makers == last.makers
+        else:
+            if left != self.left:
+                self._remark += " Its queues were taken to fill, and then to grow no more."
+                self.loops.queued.add(self.history.kept_site)
+                seen.growths.pop(self.site, None)
+            self._carry_on(growth, left, still_run)
+
+    def _carry_on(self, growth: int, steps: int, still_run: int) -> None:
+        recorder, (before, last) = self.loops.recorder, self.history.steps[-2:]
+        is_stretched = self._tensors_grow() or (self.is_regular and before.makers == last.makers)
         if before.alive:
-            keep_as_before(recorder.ledger, before.alive, left - self.repeats, on_card=recorder.device.is_gpu)
+            keep_as_before(recorder.ledger, before.alive, steps - still_run, on_card=recorder.device.is_gpu)
         elif not is_stretched:  # Tensors are made anew, larger by uneven amounts, while the old ones are still there.
-            keep_with(recorder.ledger, kept, growth * left)
-            recorder.scratch(last.peak - last.live + growth * left, "copy of what the skipped steps kept")
-        if is_stretched:
-            keep_growing(recorder.ledger, before, last, left)
+            keep_with(recorder.ledger, last.alive, growth * steps)
+            recorder.scratch(last.peak - last.live + growth * steps, "copy of what the skipped steps kept")
+        if is_stretched and not self.history.repeats:
+            keep_growing(recorder.ledger, before, last, steps)
 
 
 class _Items:
@@ -255,6 +259,7 @@ class _Items:
         self._all, self._watch, self._is_cut = items, watch, is_cut
         self._closing: list[Any] | None = None
         self._is_batches, self._count = True, 0
+        watch.ends_with_last = isinstance(items, range | list | tuple)
 
     def __iter__(self) -> Self:
         return self
@@ -283,7 +288,7 @@ class _Items:
             watch.note_skipped(sentence)
             return found
         watch.note_skipped()
-        return [self._all[-1]] if isinstance(self._all, range | list | tuple) and watch.repeats else []
+        return [self._all[-1]] if watch.ends_with_last and watch.history.repeats else []
 
     def put_largest_first(self) -> str:
         if not self._watch.shapes_vary:

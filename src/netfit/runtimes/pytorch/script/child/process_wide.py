@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import threading
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, Self
+from unittest import mock
 
 import torch
 from torch import nn
@@ -55,9 +57,12 @@ def stand_in_process_wide(pretend: PretendDevice, loops: Loops) -> None:
         recorder.target = recorder.target._replace(threads=count)
 
     patches.wrap(DataLoader, "__iter__", batches)
+    patches.wrap(torch.optim.LBFGS, "step", partial(_without_converging, recorder))
     patches.wrap(threading.Thread, "start", start)
     patches.answer(torch, {"set_num_threads": set_threads, "get_num_threads": lambda: recorder.target.threads})
     patches.answer(torch, {"compile": partial(_compile, recorder)})
+    if recorder.device.is_gpu:
+        patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
     if recorder.device.is_gpu and torch.version.cuda is None:
         patches.replace(torch.version, "cuda", _CUDA_VERSION)
         patches.replace(torch, "device", _Device)
@@ -65,6 +70,34 @@ def stand_in_process_wide(pretend: PretendDevice, loops: Loops) -> None:
         for name in {name for name in makers if hasattr(torch, name)} - {"tensor", "as_tensor"}:
             patches.wrap(torch, name, _with_numbered_card)
         patches.wrap(nn.Module, "to", _to_numbered_card)
+
+
+class _NeverMet:
+    """A tolerance with which every comparison is false."""
+
+    def __neg__(self) -> Self:
+        return self
+
+    def __lt__(self, _other: object) -> bool:
+        return False
+
+    __le__ = __gt__ = __ge__ = __lt__
+
+
+def _without_converging(recorder: Recorder, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Made-up losses are all alike, which L-BFGS would take for convergence before it has any history."""
+    recorder.assumptions.note("L-BFGS at {} is taken not to converge, so its history fills.")
+    group = optimizer.param_groups[0]
+    with mock.patch.dict(group, tolerance_grad=_NeverMet(), tolerance_change=_NeverMet()):
+        return original(optimizer, *args, **kwargs)
+
+
+def _set_default_tensor_type(_original: Any, kind: Any) -> None:
+    """Given `torch.cuda.FloatTensor` and its like, or their names."""
+    if isinstance(kind, str):
+        kind = attrgetter(kind.removeprefix("torch."))(torch)
+    torch.set_default_dtype(torch.float32 if kind is torch.Tensor else kind.dtype)
+    torch.set_default_device("cuda" if kind.is_cuda is True else None)
 
 
 def _to_numbered_card(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:

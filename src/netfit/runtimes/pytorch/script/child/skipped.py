@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from netfit.memory import Buffer
-from netfit.memory.trace import LIVE, Alloc, Event, Free
+from netfit.memory.trace import LIVE, Alloc, Free
 from netfit.runtimes.pytorch.roles import TensorRole
+from netfit.runtimes.pytorch.script.child.history import Step
 from netfit.runtimes.pytorch.tracing.ledger import Ledger, Origin
 from netfit.units import KIB, MIB, round_up
 
@@ -17,28 +17,6 @@ _GROWTH = 512 * KIB
 _MOST_EVENTS = 40_000
 _SMALL = MIB
 """A step before the last leaves out its temporary tensors up to this size."""
-
-
-class Step(NamedTuple):
-    """One round of a loop."""
-
-    events: Sequence[Event]
-    buffers: Sequence[Buffer]
-    live: int
-    """Bytes at its end."""
-    peak: int
-
-    @property
-    def sizes(self) -> list[int]:
-        return [each.size for each in self.buffers]
-
-    @property
-    def makers(self) -> list[tuple[int | None, str]]:
-        return [(each.layer, each.label) for each in self.buffers]
-
-    @property
-    def alive(self) -> list[Buffer]:
-        return [each for each in self.buffers if each.end == LIVE]
 
 
 def _origin(buffer: Buffer) -> Origin:

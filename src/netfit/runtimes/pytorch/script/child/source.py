@@ -75,6 +75,12 @@ class _Instrumenter(ast.NodeTransformer):
         node.test = ast.copy_location(ast.BoolOp(ast.And(), [node.test, _call(name, "goes_on_or_says_so")]), node.test)
         return [ast.copy_location(start, node), node]
 
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        method = node.value.func if isinstance(node.value, ast.Call) else None
+        if isinstance(method, ast.Attribute) and method.attr in ("append", "extend"):
+            method.value = ast.copy_location(_call(_LOOPS, "adding_to", method.value), method.value)
+        return node
+
     def visit_If(self, node: ast.If) -> Any:
         self.generic_visit(node)
         node.test = self._periodic(node.test)
