@@ -45,3 +45,17 @@ trainer = transformers.Trainer(model, settings, train_dataset=rows, eval_dataset
 trainer.train()
 assert any("eval_loss" in each for each in trainer.state.log_history) and trainer.state.global_step < 9
 """)
+
+
+def test_a_triton_kernel_allocates_nothing(script):
+    pytest.importorskip("triton")
+    answer = script.passes("""
+        import triton, triton.language as tl
+        @triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], key=[])
+        @triton.jit
+        def fill(target, BLOCK: tl.constexpr):
+            tl.store(target + tl.arange(0, BLOCK), 1.0)
+        fill[(1,)](torch.empty(1 << 20, device="cuda"))
+    """)
+    assert [buffer.size for buffer in answer.timeline.buffers if buffer.site] == [4 * 99, 4 << 20]
+    assert "Triton kernel" in answer.replay.warnings[0]

@@ -46,13 +46,43 @@ with torch.no_grad():
         "step = 0\nwhile True:\n    train()\n    step += 1\n    if not step % 5000: batch(10**5)",
         "for epoch in range(10**6):\n    train()\n    if epoch > 5000: batch(10**5)",
         "for _ in range(10**6):\n    nn.MSELoss()(model(batch()), batch()).backward()\nbatch(10**5)",
+        "for epoch in range(10**6):\n    train()\n    if epoch + 1 == 5000: batch(10**5)",
+        "steps = [70, 90]\nfor epoch in range(999):\n    train(10**5 if epoch in steps else 512)",
+        "for epoch in range(999):\n    train(512 + epoch % 7)\n    if 400 <= epoch < 500: batch(10**5)",
+        "[train() for _ in range(10**6)], sum(train() or 0 for _ in range(10**6))\nbatch(10**5)",
     ],
-    ids=["periodic", "continue", "while", "late", "new modules"],
+    ids=["periodic", "continue", "while", "late", "new modules", "once", "milestones", "a stretch", "comprehensions"],
 )
 def test_what_happens_only_now_and_then_is_seen(script, loop):
     answer = script(TRAINING + loop)
     assert requested(answer) > 10**5 * 512 * 4
     assert not answer.lower_bound
+
+
+def test_a_branch_that_is_never_taken_is_not_made_to_be(script):
+    assert (
+        requested(script(f"{TRAINING}for epoch in range(999):\n    train(10**5 if epoch == 999 else 512)")) < 64 * MIB
+    )
+
+
+@pytest.mark.parametrize("batches", ["cycle()", "iter(loader)"])
+def test_batches_that_are_drawn_with_next_do_not_end_early(script, batches):
+    script.passes(f"""{TRAINING}
+loader = torch.utils.data.DataLoader(torch.arange(10**4))
+def cycle():
+    while True:
+        for each in loader:
+            yield each
+batches = {batches}
+for _ in range(30):
+    for step in range(300):
+        train(512 + int(next(batches)) % 2)
+""")
+
+
+def test_a_comprehension_that_is_cut_has_all_its_items(script):
+    answer = script.passes(f"{TRAINING}assert len([model(batch()).sum().item() for _ in range(10**4)]) == 10**4")
+    assert "cut short" in answer.caveats[0]
 
 
 def test_accumulation_reaches_the_optimizers_step(script):

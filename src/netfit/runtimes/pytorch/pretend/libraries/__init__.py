@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from netfit.runtimes.pytorch.pretend.imports import when_imported
-from netfit.runtimes.pytorch.pretend.libraries import bitsandbytes, flash_attention, kv_cache, quantizers
+from netfit.runtimes.pytorch.pretend.libraries import bitsandbytes, flash_attention, kv_cache, quantizers, triton
 from netfit.runtimes.pytorch.pretend.patches import Patches
 
 
@@ -30,6 +30,7 @@ _ON_A_CARD: dict[str, Callable[..., None]] = {
     "transformers.modeling_utils": flash_attention.adapt_models,
     "transformers.quantizers.auto": quantizers.adapt_quantizers,
     "transformers.trainer": quantizers.adapt_trainer,
+    "triton.runtime.jit": triton.adapt,
 }
 
 

@@ -142,7 +142,8 @@ class ScriptDriver:
         lacks_a_part = isinstance(error, AttributeError) and type(error.obj).__module__.startswith("netfit.")
         if is_inside or lacks_a_part or any(word in said for word in _TRACING_WORDS):
             return "The likely cause is netfit's pretend device, and not the script."
-        if self.observer.seen.skipped and isinstance(error, LookupError | ValueError | RuntimeError | AssertionError):
+        misses_items = isinstance(error, LookupError | ValueError | RuntimeError | AssertionError | StopIteration)
+        if self.observer.seen.skipped and misses_items:
             return "The cause may be netfit, which had cut a loop short; try --set whole_loops=1."
         if self.recorder.assumptions.sentences() and not isinstance(error, OSError | ImportError | NameError):
             return "The cause may be netfit, which had made up values that the script read."

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-import time
 import traceback
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
-
-import numpy as np
-from torch import Tensor
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from netfit.memory import Category
 from netfit.runtimes.pytorch.script.child import lists
 from netfit.runtimes.pytorch.script.child.history import LEAST_STEPS, STEPS_OF_A_TREND, History
+from netfit.runtimes.pytorch.script.child.items import Items
 from netfit.runtimes.pytorch.script.child.observer import Observer
 from netfit.runtimes.pytorch.script.child.skipped import keep_as_before, keep_growing, keep_with
+from netfit.runtimes.pytorch.script.child.turns import Test
 from netfit.runtimes.pytorch.script.messages import Growth
-from netfit.units import format_names, format_shape
 
 _STEPS_OF_A_LEAK = 12
 """Growth that levels off, such as a short queue's, has mostly done so by then."""
@@ -32,8 +27,7 @@ _STEPS_TO_FIND_AN_END = 500
 """Growth cannot be carried on to an end that is not known, so such a loop gets these, within `_MANY_EVENTS`."""
 _PATIENCE = 3
 """Steps that a loop waits for another around or inside it, which knows more about it, to decide first."""
-_MOST_SCANNED, _SCAN_SECONDS = 2_000, 5.0
-_FETCHED_AHEAD = 4
+_LEFT_SHORT = " The lists that it fills were left short, so what is made from them is too small."
 
 
 class Loops:
@@ -50,9 +44,13 @@ class Loops:
         """The lines at which a library's trainer is running, whose callbacks cut its loops."""
         self.queued: set[str | None] = set()
         """The lines whose tensors go to a queue that has been filled out, and so grow no more."""
+        self.fetching = 0
+        """How many loops are asking for their next item."""
+        self.skipped_items: dict[str, int] = {}
+        """By line, for the loops that have been cut."""
         self.lengths = lists.Lengths()
         self.adding_to = self.lengths.note
-        self._training: weakref.ref[_Items] | None = None
+        self._training: weakref.ref[Items] | None = None
 
     def every(self, site: str, is_due: bool) -> bool:
         """Such a test passes once before its loop is cut, so that what it guards is seen."""
@@ -65,15 +63,22 @@ class Loops:
             return True
         return False
 
-    def over(self, items: Any, site: str) -> Any:
+    def over(self, items: Any, site: str, yields: bool = False, *tests: Test) -> Any:
         """The items of a `for` loop. One inside a model's forward pass is part of the model, and is left alone."""
         if self.recorder.layers.running:
             return items
         length = None if isinstance(items, Iterator) else _length(items)
-        watched = _Items(items, LoopWatch(self, site, length))
-        if isinstance(watched.items, _Items):  # A data loader's own watch gives way to the loop's.
+        watched = Items(items, LoopWatch(self, site, length, yields=yields), tests=tests)
+        if isinstance(watched.items, Items):  # A data loader's own watch gives way to the loop's.
             watched.items = watched.items.items
         return watched
+
+    def filled_out(self, made: list[Any], site: str) -> list[Any]:
+        """Given what a list comprehension has made."""
+        skipped = self.skipped_items.pop(site, 0)
+        if made and skipped and not lists.fill_out([lists.Filling(made, made[-1:])], skipped):
+            self.observer.seen.skipped[site] += _LEFT_SHORT
+        return made
 
     def batches(self, batches: Iterator[Any], length: int | None) -> Iterator[Any]:
         """A data loader's, for the loops that are in libraries. Each is named after the line that led to it."""
@@ -82,7 +87,7 @@ class Loops:
         site = self.observer.site() or "a library"
         is_training = site in self.in_charge and not _is_evaluating()
         watch = LoopWatch(self, site if is_training else f"{site} (a data loader's)", length, patient=True)
-        items = _Items(batches, watch, is_cut=not is_training)
+        items = Items(batches, watch, is_cut=not is_training)
         self._training = weakref.ref(items) if is_training else self._training
         return items
 
@@ -91,20 +96,21 @@ class Loops:
         items = self._training() if self._training else None
         return items.put_largest_first() if items else ""
 
-    def watch(self, site: str) -> LoopWatch:
+    def watch(self, site: str, yields: bool) -> LoopWatch:
         """For a `while` loop."""
-        return LoopWatch(self, site, None)
+        return LoopWatch(self, site, None, yields=yields)
 
 
 class LoopWatch:
     """One run of one loop. Only rounds that call a model count as steps."""
 
-    def __init__(self, loops: Loops, site: str, length: int | None, *, patient: bool = False) -> None:
-        self.loops, self.site, self.length = loops, site, length
-        self.rounds = 0
+    def __init__(
+        self, loops: Loops, site: str, length: int | None, *, patient: bool = False, yields: bool = False
+    ) -> None:
+        """One that `yields` is cut only while another loop draws on it, since a call of `next` expects more."""
+        self.loops, self.site, self.length, self._yields = loops, site, length, yields
+        self.rounds, self.is_patient = 0, patient
         self.is_regular = False
-        self.ends_with_last = False
-        """Whether its last item is at hand, and is run once memory repeats."""
         self.shapes: set[tuple[int, ...]] = set()
         """Of the largest tensor in each batch."""
         self.history = History(loops.recorder.trace)
@@ -114,9 +120,11 @@ class LoopWatch:
         self._remark = ""
         self._is_inside_model = bool(loops.recorder.layers.running)
 
-    def goes_on(self) -> bool:
+    def goes_on(self, still_to_run: Callable[[], int] = int) -> bool:
         """Call it between rounds. Before it says no, what the skipped steps would keep is put in the trace."""
         self.rounds += 1
+        if self._yields and not self.loops.fetching:
+            return True
         if self._observer.steps == self._counted or self._is_inside_model or not self._note_step():
             return True
         self._note_growth()
@@ -125,7 +133,7 @@ class LoopWatch:
         if self._patience:
             self._patience -= 1
             return True
-        self._account_for_the_rest()
+        self._account_for_the_rest(still_to_run())
         return False
 
     def expect(self, length: int) -> None:
@@ -219,12 +227,13 @@ class LoopWatch:
                 del growths[name]
         growths[self.site] = found
 
-    def _account_for_the_rest(self) -> None:
+    def _account_for_the_rest(self, still_run: int) -> None:
         seen, fillings = self._observer.seen, self._fillings()
-        left, growth, still_run = self._horizon(fillings), self._growth(), self.history.repeats and self.ends_with_last
+        left, growth = self._horizon(fillings), self._growth()
         skipped = left if self.left is None else self.left - still_run
+        self.loops.skipped_items[self.site] = skipped or 0
         if skipped and not lists.fill_out(fillings, skipped):
-            self._remark = " The lists that it fills were left short, so what is made from them is too small."
+            self._remark = _LEFT_SHORT
         if not growth or not self.history.kept:
             seen.growths.pop(self.site, None)
         elif left is None:
@@ -243,75 +252,12 @@ class LoopWatch:
         recorder, (before, last) = self.loops.recorder, self.history.steps[-2:]
         is_stretched = self._tensors_grow() or (self.is_regular and before.makers == last.makers)
         if before.alive:
-            keep_as_before(recorder.ledger, before.alive, steps - still_run, on_card=recorder.device.is_gpu)
+            keep_as_before(recorder.ledger, before.alive, max(steps - still_run, 0), on_card=recorder.device.is_gpu)
         elif not is_stretched:  # Tensors are made anew, larger by uneven amounts, while the old ones are still there.
             keep_with(recorder.ledger, last.alive, growth * steps)
             recorder.scratch(last.peak - last.live + growth * steps, "copy of what the skipped steps kept")
         if is_stretched and not self.history.repeats:
             keep_growing(recorder.ledger, before, last, steps)
-
-
-class _Items:
-    """A loop's items until it is cut; then its largest batch, if they vary, and its last item, if that is at hand."""
-
-    def __init__(self, items: Any, watch: LoopWatch, *, is_cut: bool = True) -> None:
-        self.items: Iterator[Any] = iter(items)
-        self._all, self._watch, self._is_cut = items, watch, is_cut
-        self._closing: list[Any] | None = None
-        self._is_batches, self._count = True, 0
-        watch.ends_with_last = isinstance(items, range | list | tuple)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __len__(self) -> int:
-        return len(self._all)
-
-    def __next__(self) -> Any:
-        if self._is_cut and self._closing is None and not self._watch.goes_on():
-            self._closing = self._close()
-        if self._closing is None:
-            item = next(self.items)
-            self._count += 1
-            if self._is_batches:
-                self._is_batches = bool(shape := _largest_shape(item))
-                self._watch.shapes.add(shape)
-            return item
-        if not self._closing:
-            raise StopIteration
-        return self._closing.pop(0)
-
-    def _close(self) -> list[Any]:
-        watch = self._watch
-        if watch.shapes_vary:
-            found, sentence = self._largest()
-            watch.note_skipped(sentence)
-            return found
-        watch.note_skipped()
-        return [self._all[-1]] if watch.ends_with_last and watch.history.repeats else []
-
-    def put_largest_first(self) -> str:
-        if not self._watch.shapes_vary:
-            return ""
-        found, sentence = self._largest()
-        self.items = itertools.chain(found * _FETCHED_AHEAD, self.items)
-        return sentence
-
-    def _largest(self) -> tuple[list[Any], str]:
-        """Go on through the batches without running them, in search of one larger than any so far."""
-        shapes, found, scanned = self._watch.shapes, [], 0
-        most, deadline = max(map(math.prod, shapes)), time.monotonic() + _SCAN_SECONDS
-        for scanned, item in enumerate(self.items, 1):
-            shapes.add(shape := _largest_shape(item))
-            if math.prod(shape) > most:
-                found, most = [item], math.prod(shape)
-            del item
-            if scanned == _MOST_SCANNED or time.monotonic() > deadline:
-                break
-        ends = format_names(map(format_shape, (min(shapes, key=math.prod), max(shapes, key=math.prod))))
-        looked = self._count + scanned
-        rest = "" if looked == self._watch.length else " A later one may be larger."
-        return found, f" The first {looked:,} batches lie between {ends}; the largest was run.{rest}"
 
 
 def _is_evaluating() -> bool:
@@ -325,12 +271,3 @@ def _length(items: Any) -> int | None:
         return len(items)
     except (TypeError, OverflowError, NotImplementedError):
         return None
-
-
-def _largest_shape(item: Any, depth: int = 3) -> tuple[int, ...]:
-    if isinstance(item, Tensor | np.ndarray):
-        return tuple(item.shape)
-    if depth and isinstance(item, Mapping | list | tuple):
-        parts = item.values() if isinstance(item, Mapping) else item[:8]
-        return max((_largest_shape(part, depth - 1) for part in parts), key=lambda s: (math.prod(s), s), default=())
-    return ()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
+from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
@@ -12,6 +14,7 @@ from netfit.runtimes.pytorch.script.child.loops import Loops
 from netfit.runtimes.pytorch.tracing.sites import Sites, is_users
 
 _LOOPS = "__netfit_loops__"
+_NOT_PLAIN = (ast.Call, ast.Mod, ast.Subscript, ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom)
 
 
 def instrument_users_modules(loops: Loops, sites: Sites) -> None:
@@ -55,27 +58,68 @@ def _passes_on_its_first(call: ast.Call) -> bool:
     return bool(is_plain) and getattr(call.func, "id", "") in ("enumerate", "zip")
 
 
+def _yields(loop: ast.AST) -> bool:
+    return any(isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(loop))
+
+
+def _tests_of_the_item(loop: ast.For) -> Iterator[ast.expr]:
+    """A lambda for each comparison of the loop's variable in an `if`, unless it has a remainder or an effect."""
+    if not isinstance(loop.target, ast.Name):
+        return
+    tests = (each.test for each in ast.walk(loop) if isinstance(each, ast.If | ast.IfExp))
+    for comparison in (each for test in tests for each in ast.walk(test) if isinstance(each, ast.Compare)):
+        parts = list(ast.walk(comparison))
+        is_plain = not any(isinstance(each, _NOT_PLAIN) for each in parts)
+        if is_plain and any(getattr(each, "id", "") == loop.target.id for each in parts):
+            item = ast.arguments([], [ast.arg(loop.target.id)], None, [], [], None, [])
+            yield ast.copy_location(ast.Lambda(item, copy.deepcopy(comparison)), comparison)
+
+
 class _Instrumenter(ast.NodeTransformer):
     def __init__(self, file: str, sites: Sites) -> None:
         self.file, self.sites = file, sites
 
     def visit_For(self, node: ast.For) -> Any:
+        tests = list(_tests_of_the_item(node))
         self.generic_visit(node)
-        items = node.iter
-        if isinstance(items, ast.Call) and _passes_on_its_first(items):
-            items.args[0] = self._over(items.args[0], node)  # It is the one that has a length.
-        else:
-            node.iter = self._over(items, node)
+        node.iter = self._over(node.iter, node, _yields(node), *tests)
         return node
+
+    def visit_ListComp(self, node: ast.ListComp) -> Any:
+        self.generic_visit(node)
+        if not self._watch_comprehension(node):
+            return node
+        return ast.copy_location(_call(_LOOPS, "filled_out", node, self._site(node)), node)
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        self.generic_visit(node)
+        if (
+            getattr(node.func, "id", "") in ("sum", "min", "max")
+            and node.args
+            and isinstance(node.args[0], ast.GeneratorExp)
+        ):
+            self._watch_comprehension(node.args[0])
+        return node
+
+    def _watch_comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> bool:
+        """Only one that makes a call for each item can run a model."""
+        loop = node.generators[0]
+        is_watched = not loop.is_async and any(isinstance(each, ast.Call) for each in ast.walk(node.elt))
+        if is_watched:
+            loop.iter = self._over(loop.iter, node, False)
+        return is_watched
 
     def visit_While(self, node: ast.While) -> Any:
         self.generic_visit(node)
         name = f"__netfit_loop_{node.lineno}__"
-        start = ast.Assign([ast.Name(name, ast.Store())], _call(_LOOPS, "watch", self._site(node)))
+        start = ast.Assign(
+            [ast.Name(name, ast.Store())], _call(_LOOPS, "watch", self._site(node), ast.Constant(_yields(node)))
+        )
         node.test = ast.copy_location(ast.BoolOp(ast.And(), [node.test, _call(name, "goes_on_or_says_so")]), node.test)
         return [ast.copy_location(start, node), node]
 
     def visit_Expr(self, node: ast.Expr) -> Any:
+        self.generic_visit(node)
         method = node.value.func if isinstance(node.value, ast.Call) else None
         if isinstance(method, ast.Attribute) and method.attr in ("append", "extend"):
             method.value = ast.copy_location(_call(_LOOPS, "adding_to", method.value), method.value)
@@ -102,8 +146,11 @@ class _Instrumenter(ast.NodeTransformer):
         site = ast.Constant(f"{self.file}:{at.lineno}:{at.col_offset}")
         return ast.copy_location(_call(_LOOPS, "every", site, is_due), at)
 
-    def _over(self, items: ast.expr, loop: ast.For) -> ast.expr:
-        return ast.copy_location(_call(_LOOPS, "over", items, self._site(loop)), items)
+    def _over(self, items: ast.expr, loop: ast.stmt | ast.expr, yields: bool, *tests: ast.expr) -> ast.expr:
+        if isinstance(items, ast.Call) and _passes_on_its_first(items):
+            items.args[0] = self._over(items.args[0], loop, yields)  # It is the one that has a length.
+            return items
+        return ast.copy_location(_call(_LOOPS, "over", items, self._site(loop), ast.Constant(yields), *tests), items)
 
-    def _site(self, node: ast.stmt) -> ast.expr:
+    def _site(self, node: ast.stmt | ast.expr) -> ast.expr:
         return ast.Constant(self.sites.name(self.file, node.lineno))
