@@ -1,6 +1,6 @@
 """Predicted against measured peak memory of real ONNX Runtime on the CPU, beside onnx-tool. Linux only.
 
-    python -m benchmarks.onnxruntime_accuracy FOLDER [--group fresh|seen|tuning] [--processes N] [--set KEY=VALUE]
+    python -m benchmarks.onnxruntime_accuracy FOLDER [--group GROUP] [--processes N] [--set KEY=VALUE]
 
 Models are exported into FOLDER first, which needs torchvision and huggingface_hub. Each case is several fresh
 processes, which run the model three times on one thread. The figure is the median of their peaks of resident memory,
@@ -9,7 +9,8 @@ above what importing NumPy and ONNX Runtime leaves; the range must hold every on
 netfit's constants were set on the `tuning` group alone. Errors on the `seen` group prompted changes to the model of the
 heap, so it is not a blind test. The `fresh` group is blind for the estimate, but its misses prompted the wider range
 that networks of equal weights have.
-Its misses on a processor with AVX-512 prompted the option `channel_block`.
+Its misses on a processor with AVX-512 prompted the option `channel_block`. The `dynamo` group is of
+PyTorch's newer exporter, and blind.
 """
 
 import argparse
@@ -44,7 +45,8 @@ FRESH = (
     *("regnet_y_3_2gf", "regnet_x_8gf", "efficientnet_b1", "efficientnet_b3", "efficientnet_v2_m", "swin_s"),
     *("convnext_large", "vit_l_16", "fcn_resnet101@640"),
 )
-GROUPS = {"fresh": FRESH, "seen": SEEN, "tuning": TUNING}
+DYNAMO = tuple(f"dynamo-{name}" for name in ("vit_b_16", "vit_b_32", "swin_t", "regnet_y_800mf", "mobilenet_v3_large"))
+GROUPS = {"fresh": FRESH, "dynamo": DYNAMO, "seen": SEEN, "tuning": TUNING}
 TOKENS = 256
 NARROW = 0.15
 

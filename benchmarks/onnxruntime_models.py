@@ -11,7 +11,10 @@ from pathlib import Path
 
 
 def export(folder, spec):
-    """The file for `spec`, a torchvision name with an optional '@SIZE', or 'hf:REPO' for a repository's ONNX file."""
+    """The file for `spec`, a torchvision name with an optional '@SIZE', or 'hf:REPO' for a repository's ONNX file.
+
+    'dynamo-NAME' is written by PyTorch's newer exporter, which needs onnxscript.
+    """
     path = Path(folder) / f"{spec.rpartition('/')[2]}.onnx"
     if path.exists():
         return path
@@ -31,22 +34,20 @@ def _export_torchvision(name, size="224", *, target):
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    keywords = {}
+    keywords, dynamo, name = {}, name.startswith("dynamo-"), name.removeprefix("dynamo-")
     if name in ("inception_v3", "googlenet"):
         keywords = {"aux_logits": False, "init_weights": False}
     elif name in torchvision.models.list_models(torchvision.models.segmentation):
         keywords = {"weights_backbone": None}
     model = torchvision.models.get_model(name, weights=None, **keywords).eval()
+    if dynamo:
+        how = {"dynamic_shapes": [{0: "batch"}], "external_data": False, "verbose": False}
+    else:
+        how = {"opset_version": 17, "dynamic_axes": {"input": {0: "batch"}, "output": {0: "batch"}}}
+    images = torch.zeros(1 + dynamo, 3, int(size), int(size))
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            model,
-            (torch.zeros(1, 3, int(size), int(size)),),
-            str(target),
-            dynamo=False,
-            opset_version=17,
-            input_names=["input"],
-            output_names=["output"],
-            dynamic_axes={"input": {0: "batch"}, "output": {0: "batch"}},
+            model, (images,), str(target), dynamo=dynamo, input_names=["input"], output_names=["output"], **how
         )
 
 

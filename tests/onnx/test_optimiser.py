@@ -96,13 +96,38 @@ def test_the_arena_takes_the_regions_that_the_real_one_logs(tmp_path, capfd, opt
     path = save(tmp_path, graphs.convolutional("S"))
     given = {"input_shapes": "96x96,200x200,64x64", "intra_op_num_threads": 1, **options}
     job = prepare(path, batch=2, input=(80, 80), options=given)
+    shapes = [(2, 3, size, size) for size in (80, 80, 80, 96, 96, 200, 200, 64, 64)]
+    assert SessionReplay(job.model, job.settings).arena.regions == logged_regions(path, job, shapes, capfd)
+
+
+@pytest.mark.parametrize(
+    "declared", ["", "<float[N, T, 64] a, float[N, T, 64] b, float[N, T, 64] c, float[N, T, 64] e>"]
+)
+def test_where_has_scratch_and_the_files_own_shapes_decide_what_is_reused(tmp_path, capfd, declared):
+    """As PyTorch's exporter writes attention: shapes that inference cannot follow, and a guard against NaN."""
+    text = f"""(float[N, T, 64] x) => (float[N, T, 64] y) {declared} {{
+        size = Shape(x)  rest = Abs(size)  a = Reshape(x, rest)  b = Exp(a)  c = Erf(b)
+        wide = Concat<axis = 2>(c, c, c)  scores = Softmax(wide)  bad = IsNaN(scores)  kept = Where(bad, zero, scores)
+        d = MatMul(kept, back)  e = Cos(d)  y = Sin(e)
+    }}"""
+    path = save(tmp_path, graphs.make(text, zero=np.float32(0), back=(192, 64)))
+    job = prepare(
+        path,
+        batch=8,
+        input=(1500, 64),
+        options={"intra_op_num_threads": 1, "arena_extend_strategy": "kSameAsRequested"},
+    )
+    logged = logged_regions(path, job, [(8, 1500, 64)] * 3, capfd)
+    assert SessionReplay(job.model, job.settings).arena.regions == logged
+
+
+def logged_regions(path, job, shapes, capfd):
     onnxruntime.set_default_logger_severity(1)
     try:
         session = onnxruntime.InferenceSession(str(path), session_options(job.settings))
         capfd.readouterr()
-        for size in (80, 80, 80, 96, 96, 200, 200, 64, 64):
-            session.run(None, {"x": np.ones((2, 3, size, size), np.float32)})
+        for shape in shapes:
+            session.run(None, {"x": np.ones(shape, np.float32)})
     finally:
         onnxruntime.set_default_logger_severity(2)
-    logged = [int(size) for size in re.findall(r"Extended allocation by (\d+)", capfd.readouterr().err)]
-    assert SessionReplay(job.model, job.settings).arena.regions == logged
+    return [int(size) for size in re.findall(r"Extended allocation by (\d+)", capfd.readouterr().err)]

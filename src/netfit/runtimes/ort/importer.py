@@ -112,8 +112,10 @@ class GraphImporter:
                 self._add_bodies(scope, op, trips)
             self._mark_outputs(op, data_dependent=node.outputs[0] in scope.resolved.bounded)
             for value, tensor in zip(wanted, outputs, strict=True):
-                if source is not self._source.graph and declared_dims(value) == tensor.shape:
+                if declared_dims(value) == tensor.shape:
                     tensor.sized = ShapeInfo.FIXED
+                elif _declared_size(value) is ShapeInfo.NAMED:  # The file's own shapes count beside those inferred.
+                    tensor.sized = min(tensor.sized, ShapeInfo.NAMED)
 
     def _inline(self, scope: _Scope, op: Op, branch: Trips) -> None:
         """constant_folding.cc `ConstantFoldIfNode`: an If on a constant gives way to the branch that it takes."""

@@ -1,9 +1,15 @@
-"""What ONNX Runtime's kernels hold beside their outputs: packed weights and scratch buffers."""
+"""What ONNX Runtime's kernels hold beside their outputs: packed weights and scratch buffers.
+
+`python -m benchmarks.onnxruntime_kernels` measures the CPU's scratch beside these rules.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
 
 from netfit.bounds import Bounded
 from netfit.devices import Device, cudnn
@@ -81,7 +87,7 @@ def _recurrent(op: Op) -> Sequence[int]:
 
 
 def _attention(op: Op) -> Sequence[int]:
-    """Queries, keys and values, and a score for each head and each pair of tokens."""
+    """Queries, keys and values split into heads, a mask of flags as floats, and a score for each pair of tokens."""
     query = op.inputs[0].shape
     if len(query) < 3:
         return ()
@@ -89,16 +95,38 @@ def _attention(op: Op) -> Sequence[int]:
     keys = max(
         tensor.shape[-2] for tensor in (*op.inputs, *op.outputs) if len(tensor.shape) > 2 and not tensor.constant
     )
-    return [3 * op.output.size, 4 * query[0] * heads * query[-2] * keys]
+    masks = [4 * tensor.size for tensor in op.inputs if tensor.dtype == ir.DataType.BOOL]
+    return [3 * op.output.size * (len(query) == 3), *masks, 4 * query[0] * heads * query[-2] * keys]
+
+
+def _where(op: Op) -> Sequence[int]:
+    """cpu/tensor/where_op.cc selects from each side into a tensor of its own, and then merges the two."""
+    condition, *sides = op.inputs
+    return [op.output.like(np.broadcast_shapes(condition.shape, side.shape)).size for side in sides]
+
+
+def _pairwise(op: Op) -> Sequence[int]:
+    """Three or more operands are combined two at a time, and only the last result goes to the output."""
+    return [op.output.size] * (len(op.inputs) > 2)
+
+
+def _response_norm(op: Op) -> Sequence[int]:
+    """The scales, and one sample's squares with a window's worth of padding."""
+    _, channels, *plane = op.output.shape
+    return [op.output.size, 4 * (channels + op.attributes.get("size", 1) - 1) * math.prod(plane)]
 
 
 _CPU_SCRATCH: dict[str, Callable[[Op], Sequence[int]]] = {
     "Softmax": _softmax,
     "LogSoftmax": _softmax,
     "ConvTranspose": _transposed_convolution,
-    "LRN": lambda op: [op.output.size, 4 * math.prod(op.output.shape[1:])],
+    "LRN": _response_norm,
+    "Where": _where,
+    "ScatterElements": lambda op: [8 * math.prod(op.inputs[1].shape)],
+    **dict.fromkeys(("Max", "Mean", "Min", "Sum"), _pairwise),
+    **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), lambda op: [op.output.size] * 2),
     "DynamicQuantizeMatMul": lambda op: [math.prod(op.inputs[0].shape)],
-    "Einsum": lambda op: [tensor.size for tensor in op.inputs],
+    "Einsum": lambda op: [tensor.size for tensor in (*op.inputs, op.output)],
     **dict.fromkeys(("BiasGelu", "HardSwish", "Mish"), lambda op: [op.output.size]),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), _recurrent),
     **dict.fromkeys(("Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention"), _attention),

@@ -16,6 +16,7 @@ _IN_PLACE = {
     *("Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "Elu", "Selu", "Celu", "Softplus", "Softsign", "Clip"),
     *("ThresholdedRelu", "Cast", "Dropout", "ScatterElements", "ScatterND", "Trilu"),
 }
+_IN_PLACE_ON_CPU = {*_IN_PLACE, "Softmax", "LogSoftmax", "Shrink"}
 
 
 @dataclass(slots=True)
@@ -39,9 +40,10 @@ class Plan:
     has_pattern: bool
 
 
-def plan(graph: Graph) -> Plan:
+def plan(graph: Graph, *, cpu: bool) -> Plan:
     """A buffer whose tensor is dead is kept for the next tensor that is known to have the same shape."""
-    steps = [PlanStep(op, [(plan(body), repeats) for body, repeats in op.bodies]) for op in graph.order()]
+    steps = [PlanStep(op, [(plan(body, cpu=cpu), repeats) for body, repeats in op.bodies]) for op in graph.order()]
+    in_place = _IN_PLACE_ON_CPU if cpu else _IN_PLACE
     buffers: dict[Tensor, Tensor] = {}
     readers: Counter[Tensor] = Counter()
     free_list: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
@@ -49,7 +51,8 @@ def plan(graph: Graph) -> Plan:
     for step in steps:
         op = step.op
         for tensor in op.outputs:
-            buffer = None if tensor.is_output and op.kind != HANDED_ON else _shared_input(op, tensor, buffers, readers)
+            is_own = tensor is not op.output or (tensor.is_output and op.kind != HANDED_ON)
+            buffer = None if is_own else _shared_input(op, buffers, readers, in_place=op.kind in in_place)
             if buffer is None and not tensor.is_output and (waiting := free_list.get(_size_key(tensor))):
                 buffer = waiting.pop()
             if buffer is None:
@@ -74,15 +77,15 @@ def _size_key(tensor: Tensor) -> Hashable:
     return tensor if tensor.sized is ShapeInfo.HIDDEN else (tensor.shape, tensor.size, tensor.sized)
 
 
-def _shared_input(op: Op, output: Tensor, buffers: dict[Tensor, Tensor], readers: Counter[Tensor]) -> Tensor | None:
-    if output is not op.output or not op.inputs:
+def _shared_input(op: Op, buffers: dict[Tensor, Tensor], readers: Counter[Tensor], *, in_place: bool) -> Tensor | None:
+    if not op.inputs:
         return None
     if op.kind in _ALIASES:
         return buffers.get(op.inputs[0], op.inputs[0])
     summed = op.kind == "NchwcConv" and op.attributes.get("sum")
-    if not summed and op.kind not in _IN_PLACE:
+    if not summed and not in_place:
         return None
     source = op.inputs[-1 if summed else 0]
     buffer = buffers.get(source)
     last_use = buffer and buffer.producer and not buffer.is_output and readers[buffer] == 1
-    return buffer if last_use and _size_key(source) == _size_key(output) else None
+    return buffer if last_use and _size_key(source) == _size_key(op.output) else None

@@ -75,7 +75,7 @@ def _compile(source: Source, inputs: Frozen, config: OptimizerConfig) -> Program
     for applies, rewrite in passes:
         for each in graph.with_subgraphs() if applies else ():
             rewrite(each)
-    return Program(inputs, resolved, graph, tuple(graph.loading.events), plan(graph))
+    return Program(inputs, resolved, graph, tuple(graph.loading.events), plan(graph, cpu=config.cpu))
 
 
 def input_sequence(model: Model[Any], settings: OrtSettings) -> list[tuple[Source, Frozen]]:
