@@ -56,6 +56,11 @@ def test_a_converted_model_goes_through_every_phase(runtime):
     assert (measured.prediction.runtime, measured.prediction.settings["batch"]) == (runtime or "onnxruntime", 2)
 
 
+def test_the_engine_is_measured_on_its_leanest_plan_when_none_fits():
+    measured = measure_model("zoo:leela-1x32", runtime="netfit", budget="10MiB", runs=2)
+    assert [phase.name for phase in measured.phases] == ["import", "load", "run", "run"]
+
+
 def test_the_weights_and_the_batch_are_really_taken(lookup):
     """The margin is for the session's own code, and is less than either part."""
     real, predicted = growth(measure_model(lookup, batch=16384, runs=6))

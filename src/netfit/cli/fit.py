@@ -89,7 +89,7 @@ def _write(result: netfit.Fit, path: Path, *, force: bool) -> None:
     if not result.fits:
         output.print_warnings([f"{path} was not written, because nothing fits"])
     elif written := result.write(path, force=force):
-        output.print_note(f"Wrote {' and '.join(map(str, written))}")
+        output.print_note(f"Wrote {format_names(map(str, written))}")
         others = [change.knob for change in result.choice.changes if change.knob != "tiling"]
         if others and result.best.job.model.format == "onnx":
             output.print_warnings(

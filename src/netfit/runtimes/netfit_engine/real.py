@@ -23,7 +23,10 @@ class EngineRun(RealRun):
     def __init__(self, model: Model[Any], settings: Settings[EngineOptions]) -> None:
         self._model, self._settings = model, settings
         plans = plan_for(model, settings).plans
-        self._request, self._inputs = replace(plans[-1].request, may_shed_threads=False), plans[-1].graph.inputs
+        request, self._inputs = plans[-1].request, plans[-1].graph.inputs
+        # If nothing fits, the leanest plan is run, and the measurement gives the verdict.
+        budget = None if request.budget is None else max(request.budget, *(plan.peak_bytes for plan in plans))
+        self._request = replace(request, budget=budget, may_shed_threads=False)
 
     def load(self) -> None:
         settings = self._settings
