@@ -57,8 +57,8 @@ def test_a_converted_model_goes_through_every_phase(runtime):
 
 
 def test_the_engine_is_measured_on_its_leanest_plan_when_none_fits():
-    measured = measure_model("zoo:leela-1x32", runtime="netfit", budget="10MiB", runs=2)
-    assert [phase.name for phase in measured.phases] == ["import", "load", "run", "run"]
+    measured = measure_model("zoo:leela-1x32", runtime="netfit", budget="10MiB", runs=6)
+    assert [phase.name for phase in measured.phases] == ["import", "load", "run", "run", "run"]
 
 
 def test_the_weights_and_the_batch_are_really_taken(lookup):
