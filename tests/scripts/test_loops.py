@@ -169,6 +169,17 @@ def test_a_queue_grows_only_until_it_is_full(script, loop):
     assert requested(answer) == pytest.approx(900 * MIB, rel=0.03)
 
 
+def test_a_queue_of_other_tensors_does_not_end_a_leak(script):
+    answer = script(f"""{TRAINING}
+from collections import deque
+recent, total = deque(maxlen=100), 0
+for _ in range(2000):
+    total = total + model(batch()).sum()
+    recent.append(total.detach().clone())
+""")
+    assert requested(answer) > 2000 * 3 * MIB
+
+
 def test_a_queue_that_is_full_does_not_grow_in_later_episodes(script):
     episodes = "for _ in range(600):\n    for _ in range(10**4):\n        kept.append(model(batch()).detach())"
     answer = script(f"{TRAINING}from collections import deque\nkept = deque(maxlen=900)\n{episodes}")

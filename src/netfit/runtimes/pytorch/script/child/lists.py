@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -79,9 +79,9 @@ def fillings(gains: Mapping[int, int]) -> list[Filling]:
     ]
 
 
-def steps_until_full(found: Sequence[Filling]) -> int | None:
-    """None unless tensors are added, and only to queues with a greatest length."""
-    rooms = [each.room for each in found if any(isinstance(array, Tensor) for array in each.arrays)]
+def steps_until_full(found: Sequence[Filling], is_kept: Callable[[Tensor], bool]) -> int | None:
+    """None unless the tensors that make memory grow are added to queues with a greatest length, and to no list."""
+    rooms = [each.room for each in found if any(isinstance(one, Tensor) and is_kept(one) for one in each.arrays)]
     return None if not rooms or None in rooms else max(room or 0 for room in rooms)
 
 

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from netfit.memory import Category
 from netfit.runtimes.pytorch.script.child import lists
 from netfit.runtimes.pytorch.script.child.history import LEAST_STEPS, STEPS_OF_A_TREND, History
@@ -209,7 +211,14 @@ class LoopWatch:
 
     def _horizon(self, fillings: list[lists.Filling]) -> int | None:
         """For how many more steps memory grows: to the loop's end, or until its queues are full."""
-        return min((each for each in (self.left, lists.steps_until_full(fillings)) if each is not None), default=None)
+        site = self.history.kept_site
+
+        def is_kept(tensor: Tensor) -> bool:
+            buffer = self.loops.recorder.ledger.buffer(tensor)
+            return buffer is not None and buffer.site == site and not buffer.pool.host
+
+        ends = self.left, lists.steps_until_full(fillings, is_kept)
+        return min((each for each in ends if each is not None), default=None)
 
     def _note_growth(self) -> None:
         growths, history = self._observer.seen.growths, self.history
