@@ -243,3 +243,11 @@ def test_the_range_of_a_network_of_mixed_kernels_stays_narrow():
 def test_inception_makes_no_jump_on_its_first_run():
     estimate = netfit.estimate("zoo:inception-v3", runtime="onnxruntime")
     assert growth(estimate, "first_run") - growth(estimate, "load", "held") < 40 * MIB
+
+
+@pytest.mark.parametrize("node", ["LRN<size = 3>(u)", "Where(flags, u, x)"])
+def test_scratch_rules_take_an_operand_whose_shape_is_unknown(tmp_path, node):
+    text = (
+        f"(float[1, 4, 8, 8] x, bool[1, 4, 8, 8] flags) => (float[?] y) {{ u = local.Odd(x)  v = {node}  y = Neg(v) }}"
+    )
+    assert netfit.estimate(save(tmp_path, make(text))).lower_bound

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
-import numpy as np
 import onnx_ir as ir
 
 from netfit.bounds import Bounded
@@ -102,7 +102,9 @@ def _attention(op: Op) -> Sequence[int]:
 def _where(op: Op) -> Sequence[int]:
     """cpu/tensor/where_op.cc selects from each side into a tensor of its own, and then merges the two."""
     condition, *sides = op.inputs
-    return [op.output.like(np.broadcast_shapes(condition.shape, side.shape)).size for side in sides]
+    # An operand's shape may be unknown or only a bound, so the two need not broadcast.
+    axes = (zip_longest(condition.shape[::-1], side.shape[::-1], fillvalue=1) for side in sides)
+    return [min(op.output.like(tuple(map(max, pairs))).size, op.output.size) for pairs in axes]
 
 
 def _pairwise(op: Op) -> Sequence[int]:
@@ -112,7 +114,7 @@ def _pairwise(op: Op) -> Sequence[int]:
 
 def _response_norm(op: Op) -> Sequence[int]:
     """The scales, and one sample's squares with a window's worth of padding."""
-    _, channels, *plane = op.output.shape
+    channels, plane = sum(op.output.shape[1:2]), op.output.shape[2:]
     return [op.output.size, 4 * (channels + op.attributes.get("size", 1) - 1) * math.prod(plane)]
 
 
