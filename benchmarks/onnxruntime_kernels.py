@@ -2,7 +2,7 @@
 
     python -m benchmarks.onnxruntime_kernels [NAME ...]
 
-Both are in units of `x`, a tensor of 48 MiB. Each model has one node or a few, and runs with no arena. Linux.
+Both are in units of `x`, a tensor of 48 MiB. Each model has one node, and runs with no arena. Linux.
 """
 
 import sys
@@ -31,7 +31,7 @@ FEEDS = {
     "q": ("float", (3, 4, 1024, 32)),
     "grid": ("float", (3, 1024, 1024, 2)),
 }
-CONSTANTS = """<int64[1] first = {1}, int64[1] last = {3}, int64[2] outer = {0, 2}, int64 two = {2}, int64[1] k = {512},
+CONSTANTS = """<int64[1] first = {1}, int64[2] outer = {0, 2}, int64 two = {2}, int64[1] k = {512},
     float[4] twice = {1, 1, 2, 2}, int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}, int64[4] tiles = {1, 2, 1, 1}>"""
 CASES = {
     "Where": "Where(flags, x, z)",

@@ -49,6 +49,13 @@ def as_device(value: Any) -> torch.device:
     return torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
 
 
+def as_tensor_type(value: Any) -> Any:
+    """`torch.cuda.FloatTensor` and its like, given one or its name."""
+    if not isinstance(value, str):
+        return value
+    return getattr(torch.cuda if ".cuda." in value else torch, value.rpartition(".")[2])
+
+
 class TracedTensors:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.placement, self.ledger = recorder, recorder.placement, recorder.ledger
@@ -157,9 +164,8 @@ class TracedTensors:
             return f"torch.{'cuda.' * tensor.is_cuda}{name}Tensor" if name else original(tensor)
         if isinstance(dtype, torch.dtype):
             return tensor.to(dtype)
-        if isinstance(dtype, str):
-            dtype = getattr(torch.cuda if ".cuda." in dtype else torch, dtype.rpartition(".")[2])
-        return tensor.to(CARD if dtype.is_cuda else HOST, dtype.dtype)
+        kind = as_tensor_type(dtype)
+        return tensor.to(CARD if kind.is_cuda else HOST, kind.dtype)
 
     def _values(self, tensor: Tensor) -> Tensor:
         if self.placement.of(tensor) is Place.META:

@@ -7,6 +7,7 @@ import math
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -42,7 +43,7 @@ class Items:
     def __next__(self) -> Any:
         # A script that calls `next` on a loader has a loop of its own, and expects the batches to last.
         is_cut = self._is_cut and not (self._watch.is_patient and is_users(sys._getframe(1).f_code.co_filename))
-        if is_cut and self._closing is None and not self._watch.goes_on(lambda: len(self._last_items())):
+        if is_cut and self._closing is None and not self._watch.goes_on(lambda: len(self._last_items)):
             self._closing = self._close()
         if self._closing is None:
             item = self._fetch()
@@ -62,7 +63,7 @@ class Items:
             watch.note_skipped(sentence)
             return found
         watch.note_skipped()
-        return self._last_items()
+        return self._last_items
 
     def _fetch(self) -> Any:
         self._watch.loops.fetching += 1
@@ -71,6 +72,7 @@ class Items:
         finally:
             self._watch.loops.fetching -= 1
 
+    @cached_property
     def _last_items(self) -> list[Any]:
         """Those of a range at which a test turns, and the last of all if memory has repeated."""
         items = getattr(self._all, "iterable", self._all)  # A progress bar's.

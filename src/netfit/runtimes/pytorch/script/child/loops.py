@@ -65,7 +65,7 @@ class Loops:
             return True
         return False
 
-    def over(self, items: Any, site: str, yields: bool = False, *tests: Test) -> Any:
+    def over(self, items: Any, site: str, yields: bool, *tests: Test) -> Any:
         """The items of a `for` loop. One inside a model's forward pass is part of the model, and is left alone."""
         if self.recorder.layers.running:
             return items

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import threading
 from functools import partial
-from operator import attrgetter
 from typing import Any, Self
 from unittest import mock
 
@@ -15,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from netfit.formats.pytorch.internals import factories
 from netfit.runtimes.pytorch.pretend import PretendDevice
-from netfit.runtimes.pytorch.pretend.tensors import as_device
+from netfit.runtimes.pytorch.pretend.tensors import as_device, as_tensor_type
 from netfit.runtimes.pytorch.script.child.loops import Loops
 from netfit.runtimes.pytorch.script.child.samples import ReusedSamples, can_reuse
 from netfit.runtimes.pytorch.speed.settings import compiled
@@ -62,7 +61,7 @@ def stand_in_process_wide(pretend: PretendDevice, loops: Loops) -> None:
     patches.answer(torch, {"set_num_threads": set_threads, "get_num_threads": lambda: recorder.target.threads})
     patches.answer(torch, {"compile": partial(_compile, recorder)})
     if recorder.device.is_gpu:
-        patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+        patches.answer(torch, {"set_default_tensor_type": _set_default_tensor_type})
     if recorder.device.is_gpu and torch.version.cuda is None:
         patches.replace(torch.version, "cuda", _CUDA_VERSION)
         patches.replace(torch, "device", _Device)
@@ -92,10 +91,8 @@ def _without_converging(recorder: Recorder, original: Any, optimizer: Any, *args
         return original(optimizer, *args, **kwargs)
 
 
-def _set_default_tensor_type(_original: Any, kind: Any) -> None:
-    """Given `torch.cuda.FloatTensor` and its like, or their names."""
-    if isinstance(kind, str):
-        kind = attrgetter(kind.removeprefix("torch."))(torch)
+def _set_default_tensor_type(kind: Any) -> None:
+    kind = as_tensor_type(kind)
     torch.set_default_dtype(torch.float32 if kind is torch.Tensor else kind.dtype)
     torch.set_default_device("cuda" if kind.is_cuda is True else None)
 
